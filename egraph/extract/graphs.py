@@ -1,0 +1,15 @@
+"""Graph algorithms that know nothing of costs."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+
+def strong_components(edges: Iterable[tuple[int, int]]) -> dict[int, int]:
+    """A label for each vertex of `edges`, equal for vertices that reach one another."""
+    vertices, ends = np.unique(np.array(list(edges), dtype=np.int64).ravel(), return_inverse=True)
+    matrix = coo_array((np.ones(len(ends) // 2), (ends[::2], ends[1::2])), shape=(len(vertices), len(vertices)))
+    labels = connected_components(matrix, connection="strong")[1]
+    return dict(zip(vertices.tolist(), labels.tolist(), strict=True))

@@ -1,0 +1,41 @@
+"""The extraction problem, its answer, and the walk that turns choices into a program."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An e-graph with a cost on each node. Classes are numbered from 0, and a class may have no node."""
+
+    owners: Sequence[int]  # per node: its class
+    children: Sequence[tuple[int, ...]]  # per node: the classes that it needs
+    costs: Sequence[float]  # per node: finite and not negative
+    roots: tuple[int, ...]
+
+    def cost_of(self, choices: Mapping[int, int]) -> float:
+        return math.fsum(self.costs[node] for node in choices.values())
+
+
+@dataclass(frozen=True)
+class Extraction:
+    choices: dict[int, int]  # class -> node, only the classes that the roots reach, children before parents
+    cost: float
+    stop_reason: str  # "optimal", "converged", "budget" or "clock"
+
+
+def reached(problem: Problem, choices: Mapping[int, int], roots: Iterable[int]) -> dict[int, int]:
+    """The part of the acyclic `choices` that `roots` need, children before parents."""
+    ordered: dict[int, int] = {}
+    seen: set[int] = set()
+    stack = [(root, False) for root in roots]
+    while stack:
+        eclass, children_done = stack.pop()
+        if children_done:
+            ordered[eclass] = choices[eclass]
+        elif eclass not in seen:
+            seen.add(eclass)
+            stack.append((eclass, True))
+            stack.extend((child, False) for child in problem.children[choices[eclass]])
+    return ordered
