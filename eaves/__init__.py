@@ -1,0 +1,1 @@
+"""Eaves: a graph optimizer for ML models."""

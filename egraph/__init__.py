@@ -1,0 +1,1 @@
+"""Equality saturation: rules, costs and extraction."""

@@ -1,0 +1,47 @@
+"""The interface between a target's costs and the extractor.
+
+Extraction needs costs that add up, while what an op costs depends on its neighbours: fused into one, it moves no
+bytes. So a value may be held in several forms, and each way to make one form from others has its own price.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tensor_ir.ops.base import Op
+from tensor_ir.types import Type
+
+STORED = "stored"
+"""The form of a tensor in memory. Every cost model has it, and a graph's outputs take it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """What a cost model knows of an operand."""
+
+    type: Type
+    """With sample sizes in place of symbols."""
+    fixed: bool = False
+    """Whether it is a constant, or a broadcast of one."""
+    symbolic: bool = False
+    """Whether its real type has symbols."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """One way to hold a value in `form`, given operands in the forms that `needs` lists."""
+
+    form: str
+    needs: tuple[str, ...]
+    seconds: float
+    moved_bytes: int = 0
+    barrier: bool = False
+    """Whether the compiler must be told to keep the stored operands apart from this op."""
+
+
+class CostModel(Protocol):
+    def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
+        """The ways to run an op, whose dims are sample sizes. None at all means that the target cannot."""
+
+    def conversions(self, type_: Type) -> Sequence[Offer]:
+        """The ways to get one form of a value from another of its forms, which is the one entry of `needs`."""

@@ -1,0 +1,58 @@
+"""The JAX form of each elementwise function."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def _is_float(x: jax.Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def _power(a: jax.Array, b: jax.Array) -> jax.Array:
+    if _is_float(a):
+        return lax.pow(a, b)
+    # Square and multiply over every bit: JAX's own integer power reads only the exponent's low six.
+    result, base, exponent = jnp.ones_like(a), a, jnp.abs(b)
+    for _ in range(8 * a.dtype.itemsize):
+        result, base, exponent = jnp.where(exponent & 1, result * base, result), base * base, exponent >> 1
+    return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, result)
+
+
+def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """Keep the inner steps of a function from overflowing a narrow float."""
+    return lambda x: function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
+
+
+_SAME_NAME = (
+    *("neg", "sign", "floor", "ceil", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("sub", "div", "rem", "max", "min", "eq", "lt", "le", "gt", "ge", "select", "shift_left"),
+)
+
+JAX_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(lax, name) for name in _SAME_NAME},
+    "abs": jnp.abs,
+    "add": jnp.add,
+    "mul": jnp.multiply,
+    "round": jnp.rint,
+    "not": lax.bitwise_not,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "shift_right": jnp.right_shift,
+    "relu": lambda x: lax.max(x, jnp.zeros_like(x)),
+    "reciprocal": jnp.reciprocal,
+    "sigmoid": _in_float32(lax.logistic),
+    "gelu": _in_float32(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))),
+    "gelu_tanh": _in_float32(lambda x: jax.nn.gelu(x, approximate=True)),
+    "is_nan": lambda x: lax.ne(x, x),
+    "mod": jnp.mod,
+    "pow": _power,
+    "clamp": lambda x, low, high: lax.min(lax.max(x, low), high),
+    "convert": lambda x: x,
+}

@@ -1,0 +1,216 @@
+"""The JAX form of each op that has no region."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lowering.elementwise import JAX_FUNCTIONS
+from tensor_ir.ops.base import Op
+from tensor_ir.ops.control import Result, Store
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
+from tensor_ir.ops.leaves import DimValues, Iota
+from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, neutral_element
+from tensor_ir.ops.window import Conv, Pool
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOWERINGS: dict[type[Op], Callable[..., Any]] = {}
+"""Each takes the op and its operands. The op's dims are integers or JAX's own symbolic dims."""
+
+
+def lowers(kind: type[Op]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        LOWERINGS[kind] = function
+        return function
+
+    return register
+
+
+@lowers(DimValues)
+def _dim_values(op: DimValues) -> jax.Array:
+    return jnp.array([jnp.asarray(dim, jnp.int64) for dim in op.values], op.type.dtype).reshape(op.type.shape)
+
+
+@lowers(Iota)
+def _iota(op: Iota) -> jax.Array:
+    return lax.broadcasted_iota(op.dtype, (op.length,), 0)
+
+
+@lowers(Result)
+def _result(op: Result, results: Sequence[jax.Array]) -> jax.Array:
+    return results[op.index]
+
+
+@lowers(Store)
+def _store(op: Store, x: jax.Array) -> Any:
+    return lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+
+
+@lowers(Elementwise)
+def _elementwise(op: Elementwise, *operands: jax.Array) -> Any:
+    result = JAX_FUNCTIONS[op.function](*operands)
+    return result if op.to is None else lax.convert_element_type(result, op.to)
+
+
+@lowers(Transpose)
+def _transpose(op: Transpose, x: jax.Array) -> jax.Array:
+    return lax.transpose(x, op.perm)
+
+
+@lowers(Reshape)
+def _reshape(op: Reshape, x: jax.Array) -> jax.Array:
+    return lax.reshape(x, op.shape)
+
+
+@lowers(Broadcast)
+def _broadcast(op: Broadcast, x: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(x, op.shape, range(x.ndim))
+
+
+@lowers(Slice)
+def _slice(op: Slice, x: jax.Array) -> jax.Array:
+    if 0 in op.sizes:
+        return jnp.zeros(op.sizes, x.dtype)
+    backwards = [axis for axis, step in enumerate(op.steps) if step < 0]
+    starts: list[Any] = [
+        x.shape[axis] - 1 - start if axis in backwards else start for axis, start in enumerate(op.starts)
+    ]
+    steps = [abs(step) for step in op.steps]
+    limits = [start + (size - 1) * step + 1 for start, size, step in zip(starts, op.sizes, steps, strict=True)]
+    return lax.slice(lax.rev(x, backwards) if backwards else x, starts, limits, steps)
+
+
+@lowers(Concat)
+def _concat(op: Concat, *operands: jax.Array) -> jax.Array:
+    return lax.concatenate(operands, op.axis)
+
+
+@lowers(Pad)
+def _pad(op: Pad, x: jax.Array, fill: jax.Array) -> jax.Array:
+    amounts: list[Any] = [(low, high, 0) for low, high in zip(op.low, op.high, strict=True)]
+    return lax.pad(x, fill, amounts)
+
+
+def _wrapped(indices: jax.Array, size: int) -> jax.Array:
+    indices = indices.astype(jnp.int64)
+    return jnp.where(indices < 0, indices + size, indices)
+
+
+@lowers(Gather)
+def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take(x, _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
+
+
+@lowers(GatherElements)
+def _gather_elements(op: GatherElements, x: jax.Array, indices: jax.Array) -> jax.Array:
+    size = x.shape[op.axis]
+    x = lax.slice(x, [0] * x.ndim, [size if axis == op.axis else dim for axis, dim in enumerate(indices.shape)])
+    return jnp.take_along_axis(x, _wrapped(indices, size), op.axis, mode="clip")
+
+
+def _columns(indices: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(indices[..., i] for i in range(indices.shape[-1]))
+
+
+@lowers(GatherNd)
+def _gather_nd(op: GatherNd, x: jax.Array, indices: jax.Array) -> jax.Array:
+    batch = (lax.broadcasted_iota(jnp.int32, indices.shape[:-1], axis) for axis in range(op.batch_rank))
+    return x.at[(*batch, *_columns(indices))].get(mode="clip")
+
+
+@lowers(Scatter)
+def _scatter(op: Scatter, x: jax.Array, indices: jax.Array, updates: jax.Array) -> Any:
+    combine = "multiply" if op.combine == "mul" else op.combine
+    return getattr(x.at[_columns(indices)], combine)(updates, mode="clip")
+
+
+@lowers(DynamicSlice)
+def _dynamic_slice(op: DynamicSlice, x: jax.Array, starts: jax.Array) -> jax.Array:
+    return lax.dynamic_slice(x, _columns(starts), op.sizes)
+
+
+@lowers(Reduce)
+def _reduce(op: Reduce, x: jax.Array) -> Any:
+    if op.reducer == "mean":
+        return jnp.mean(x, op.axes, keepdims=True)
+    initial = neutral_element(op.reducer, x.dtype) if op.reducer in ("max", "min") else None
+    return getattr(jnp, op.reducer)(x, op.axes, keepdims=True, initial=initial).astype(x.dtype)
+
+
+@lowers(ArgReduce)
+def _arg_reduce(op: ArgReduce, x: jax.Array) -> jax.Array:
+    return (jnp.argmax if op.reducer == "max" else jnp.argmin)(x, op.axis, keepdims=True).astype(jnp.int64)
+
+
+@lowers(Cumulative)
+def _cumulative(op: Cumulative, x: jax.Array) -> Any:
+    return getattr(lax, f"cum{op.reducer}")(x, op.axis)
+
+
+@lowers(ArgSort)
+def _arg_sort(op: ArgSort, x: jax.Array) -> jax.Array:
+    return jnp.argsort(x, op.axis, stable=True, descending=op.descending).astype(jnp.int64)
+
+
+@lowers(Dot)
+def _dot(op: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
+    left, right = op.left, op.right
+    if op.rows and op.columns and op.columns[0] < op.rows[0]:
+        a, b, left, right = b, a, right, left
+    summed = [label for label in left if label >= op.rank]
+    pairs = [
+        ([left.index(label) for label in group], [right.index(label) for label in group])
+        for group in (summed, op.batch)
+    ]
+    result = lax.dot_general(a, b, (pairs[0], pairs[1]))
+    produced = [
+        *op.batch,
+        *(label for label in left if label not in right),
+        *(label for label in right if label not in left),
+    ]
+    return lax.transpose(result, [produced.index(label) for label in range(op.rank)])
+
+
+@lowers(Conv)
+def _conv(op: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    padding: list[Any] = [(sweep.low, sweep.high) for sweep in op.sweeps]
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        [sweep.stride for sweep in op.sweeps],
+        padding,
+        op.spread or None,
+        [sweep.dilation for sweep in op.sweeps],
+        lax.ConvDimensionNumbers(op.layout, op.kernel_layout, op.layout),
+        op.groups,
+    )
+
+
+@lowers(Pool)
+def _pool(op: Pool, x: jax.Array) -> Any:
+    sizes, strides, dilations = zip(*((s.size, s.stride, s.dilation) for s in op.sweeps), strict=True)
+    padding: list[Any] = [(sweep.low, sweep.high) for sweep in op.sweeps]
+
+    def slide(values: jax.Array, reducer: str) -> Any:
+        initial = np.array(neutral_element(reducer, values.dtype), values.dtype)
+        combine = lax.max if reducer == "max" else lax.add
+        return lax.reduce_window(values, initial, combine, sizes, strides, padding, window_dilation=dilations)
+
+    if op.reducer in ("max", "sum"):
+        return slide(x, op.reducer)
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    count = op.window_size
+    if op.reducer == "mean_inside" and any(amounts != (0, 0) for amounts in padding):
+        swept = [
+            dim if (s.size, s.stride, s.low, s.high) != (1, 1, 0, 0) else 1
+            for dim, s in zip(x.shape, op.sweeps, strict=True)
+        ]
+        count = slide(jnp.ones(swept, wide.dtype), "sum")
+    return (slide(wide, "sum") / count).astype(x.dtype)

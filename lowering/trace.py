@@ -1,0 +1,92 @@
+"""A graph as a JAX computation. Call it under `tracing_modes`, inside a jitted function."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lowering.primitives import LOWERINGS
+from tensor_ir.binding import map_dims
+from tensor_ir.dims import evaluate_dim
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.composite import Composite
+from tensor_ir.ops.control import If, While
+from tensor_ir.ops.leaves import Constant, Random
+from tensor_ir.weights import Weight
+
+_SYMBOLIC_FUNCTIONS = {
+    "floordiv": lambda a, b: a // b,
+    "min": jax.core.min_dim,
+    "max": jax.core.max_dim,
+    "broadcast": lambda a, b: jax.core.max_dim(a, b) * jax.core.min_dim(jax.core.min_dim(a, b), 1),
+}
+
+
+@contextmanager
+def tracing_modes(matmul_precision: str = "highest") -> Iterator[None]:
+    """Keep 64-bit types and full float32 products, without touching JAX's global settings."""
+    with jax.enable_x64(True), jax.default_matmul_precision(matmul_precision):
+        yield
+
+
+def argument_weights(graph: Graph) -> list[Weight]:
+    """The weights that reach XLA as arguments. Small ones are literals, which cost nothing to pass."""
+    return [weight for weight in graph.weights() if weight.small is None]
+
+
+def draws_random(graph: Graph) -> bool:
+    return any(isinstance(node.op, Random) for node in graph.all_nodes())
+
+
+@dataclass(frozen=True)
+class Tracer:
+    weights: Mapping[Weight, Any]
+    """An array for each of `argument_weights`."""
+    key: Any = None
+    """A JAX random key, if the graph `draws_random`."""
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    """JAX's symbolic dim for each symbol that is still in the graph."""
+
+    def trace(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            if node not in values:
+                values[node] = self._lower(node, [values[operand] for operand in node.inputs])
+        return [values[node] for node in graph.outputs]
+
+    def _lower(self, node: Node, operands: list[Any]) -> Any:
+        op = node.op
+        if isinstance(op, Composite) and type(op) not in LOWERINGS:
+            return self.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
+        if self.sizes:
+            op = map_dims(op, lambda dim: evaluate_dim(dim, self.sizes.__getitem__, _SYMBOLIC_FUNCTIONS))
+        match op:
+            case Constant(weight):
+                return self.weights[weight] if weight.small is None else jnp.asarray(weight.small)
+            case Random():
+                draw = jax.random.uniform if op.distribution == "uniform" else jax.random.normal
+                shape: Any = op.shape
+                return draw(jax.random.fold_in(self.key, op.serial), shape, op.dtype)
+            case If(bodies=(yes, no)):
+                return lax.cond(
+                    operands[0], lambda: self.trace(yes, operands[1:]), lambda: self.trace(no, operands[1:])
+                )
+            case While():
+                return self._loop(op, operands)
+        return LOWERINGS[type(op)](op, *operands)
+
+    def _loop(self, op: While, operands: list[Any]) -> Any:
+        count = len(operands) - op.captures
+
+        def run(body: Graph, turn: Any, state: list[Any]) -> list[Any]:
+            # Each turn draws its own random numbers.
+            tracer = self if self.key is None else replace(self, key=jax.random.fold_in(self.key, turn))
+            return tracer.trace(body, [*state, *operands[count:]])
+
+        test, step = op.bodies
+        start = (jnp.uint32(0), operands[:count])
+        return lax.while_loop(lambda s: run(test, *s)[0], lambda s: (s[0] + 1, run(step, *s)), start)[1]

@@ -1,0 +1,1 @@
+"""The immutable tensor graph that every other package works on."""

@@ -1,0 +1,79 @@
+"""Giving symbols their sizes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from tensor_ir.dims import Dim, SymbolicDim, substitute, symbol_name, symbols
+from tensor_ir.errors import InvalidInputError
+from tensor_ir.graph import Graph, Node
+from tensor_ir.types import TensorType
+from tensor_ir.weights import Weight
+
+T = TypeVar("T")
+
+
+def map_dims(value: T, change: Callable[[SymbolicDim], Any]) -> T:
+    """Change each symbolic dim inside an op, a type or a tuple of them. Regions are left alone."""
+    changed: Any = value
+    if isinstance(value, SymbolicDim):
+        changed = change(value)
+    elif isinstance(value, tuple):
+        items = [map_dims(item, change) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            changed = tuple(items)
+    elif is_dataclass(value) and not isinstance(value, type | Weight | Graph):
+        old = {field.name: getattr(value, field.name) for field in fields(value)}
+        new = {name: map_dims(item, change) for name, item in old.items()}
+        if any(new[name] is not old[name] for name in old):
+            changed = replace(value, **new)
+    result: T = changed
+    return result
+
+
+def symbols_in(value: object) -> set[str]:
+    """The symbols inside an op, a type or a tuple of them."""
+    found: set[str] = set()
+
+    def note(dim: SymbolicDim) -> SymbolicDim:
+        found.update(symbols(dim))
+        return dim
+
+    map_dims(value, note)
+    return found
+
+
+def bind(value: T, sizes: Mapping[str, Dim]) -> T:
+    return map_dims(value, lambda dim: substitute(dim, sizes))
+
+
+def bind_graph(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
+    """The same graph with sizes for its symbols. Raises `TypeRuleError` where the model cannot run at them."""
+    if not sizes:
+        return graph
+
+    def bound(node: Node, operands: list[Node]) -> Node:
+        op = bind(node.op, sizes).with_regions([bind_graph(region, sizes) for region in node.op.regions])
+        return Node(op, operands)
+
+    return graph.rebuild(bound)
+
+
+def sizes_from_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The size of each symbol that these inputs' shapes reveal."""
+    sizes: dict[str, int] = {}
+    for name, type_ in graph.input_types.items():
+        if name not in shapes or not isinstance(type_, TensorType):
+            continue
+        shape = tuple(shapes[name])
+        if len(shape) != type_.rank:
+            raise InvalidInputError(f"input {name!r} must be {type_}, but has shape {list(shape)}")
+        for dim, size in zip(type_.shape, shape, strict=True):
+            if (label := symbol_name(dim)) is not None:
+                if sizes.setdefault(label, size) != size:
+                    raise InvalidInputError(
+                        f"input {name!r} makes dim {label!r} {size}, but it is {sizes[label]} elsewhere"
+                    )
+            elif isinstance(dim, int) and dim != size:
+                raise InvalidInputError(f"input {name!r} must be {type_}, but has shape {list(shape)}")
+    return sizes

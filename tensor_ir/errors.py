@@ -1,0 +1,29 @@
+"""Refusals. Each names the cause and the remedy; an internal bug is never one of these."""
+
+
+class EavesError(Exception):
+    """Eaves refuses the job."""
+
+
+class InvalidModelError(EavesError):
+    """The file is not a model, or the model breaks its format's rules."""
+
+
+class UnsupportedModelError(EavesError):
+    """The model is valid, but this target cannot run it."""
+
+
+class InvalidOptionError(EavesError):
+    """An option is unknown, or does not fit the model."""
+
+
+class InvalidInputError(EavesError):
+    """The arrays given to a program do not fit its inputs."""
+
+
+class VerificationError(EavesError):
+    """The result differs from the original model."""
+
+
+class TypeRuleError(Exception):
+    """Operands do not fit an op. A reader turns this into a refusal; from a rule it is a bug."""

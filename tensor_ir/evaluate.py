@@ -1,0 +1,36 @@
+"""The NumPy reference: what a graph means."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensor_ir.binding import bind_graph, sizes_from_shapes
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.control import If, While
+from tensor_ir.types import Array
+
+
+def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """Run a graph, with its symbols taken from the inputs' shapes."""
+    sizes = sizes_from_shapes(graph, dict(zip(graph.input_types, (x.shape for x in inputs), strict=True)))
+    return run(bind_graph(graph, sizes), inputs)
+
+
+def run(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """Run a graph that has no symbols."""
+    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        if node not in values:
+            values[node] = _value(node, [values[operand] for operand in node.inputs])
+    return [values[node] for node in graph.outputs]
+
+
+def _value(node: Node, operands: list[Any]) -> Any:
+    match node.op:
+        case If(bodies=(yes, no)):
+            return run(yes if operands[0] else no, operands[1:])
+        case While(bodies=(test, step)):
+            count = len(step.outputs)
+            while run(test, operands)[0]:
+                operands = [*run(step, operands), *operands[count:]]
+            return operands[:count]
+    return node.op.compute(node.tensor, operands)

@@ -1,0 +1,103 @@
+"""Nodes and graphs. Neither changes once built; a node is equal only to itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tensor_ir.dims import Shape
+from tensor_ir.errors import TypeRuleError
+from tensor_ir.ops.base import Op
+from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.types import DType, TensorType, Type
+from tensor_ir.walk import post_order
+from tensor_ir.weights import Weight
+
+_current_sources: ContextVar[tuple[str, ...]] = ContextVar("sources", default=())
+
+
+@contextmanager
+def origin(*sources: str) -> Iterator[None]:
+    """Mark the nodes built inside the block as coming from these nodes of the source model."""
+    token = _current_sources.set(sources)
+    try:
+        yield
+    finally:
+        _current_sources.reset(token)
+
+
+class Node:
+    """One value: an op applied to other values. Build nodes with `tensor_ir.build`, which folds constants."""
+
+    __slots__ = ("inputs", "op", "sources", "type")
+
+    def __init__(self, op: Op, inputs: Sequence[Node] = (), sources: tuple[str, ...] | None = None) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.type: Type = op.infer(*[node.type for node in inputs])
+        self.sources = _current_sources.get() if sources is None else sources
+
+    @property
+    def tensor(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise TypeRuleError(f"expected a tensor, got {self.type}")
+        return self.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.tensor.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}: {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A model, or a region of one. `inputs` are `Parameter` nodes; a region reads no others."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    output_names: tuple[str, ...] = ()
+    defaults: Mapping[str, Weight] = field(default_factory=dict)
+    """The value of each input that the caller may leave out."""
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The inputs, then whatever the outputs need, operands first."""
+        return post_order([*self.inputs, *self.outputs], lambda node: node.inputs)
+
+    @cached_property
+    def input_types(self) -> dict[str, Type]:
+        return {node.op.label: node.type for node in self.inputs if isinstance(node.op, Parameter)}
+
+    def all_nodes(self) -> list[Node]:
+        """The nodes of this graph and of every region inside it."""
+        graphs = post_order([self], lambda graph: [region for node in graph.nodes for region in node.op.regions])
+        return [node for graph in graphs for node in graph.nodes]
+
+    def weights(self) -> list[Weight]:
+        """The distinct constants, those of regions included, in a fixed order."""
+        return list(dict.fromkeys(node.op.weight for node in self.all_nodes() if isinstance(node.op, Constant)))
+
+    def rebuild(self, make: Callable[[Node, list[Node]], Node]) -> Graph:
+        """A copy in which `make(node, new_operands)` stands for each node."""
+        copies: dict[Node, Node] = {}
+        for node in self.nodes:
+            with origin(*node.sources):
+                copies[node] = make(node, [copies[operand] for operand in node.inputs])
+        return replace(
+            self,
+            inputs=tuple(copies[node] for node in self.inputs),
+            outputs=tuple(copies[node] for node in self.outputs),
+        )

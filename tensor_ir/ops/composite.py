@@ -1,0 +1,106 @@
+"""Ops defined by their expansion, so that a rule can look inside and a writer can emit them whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensor_ir import build
+from tensor_ir.evaluate import run
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Op, require, require_axes
+from tensor_ir.ops.dot import Dot
+from tensor_ir.types import FLOAT32, Array, TensorType, Type, is_float
+
+
+@dataclass(frozen=True)
+class Composite(Op, abstract=True):
+    def expand(self, *operands: Any) -> Node:
+        raise NotImplementedError
+
+    def body(self, *operands: TensorType) -> Graph:
+        parameters = tuple(build.parameter(str(position), type_) for position, type_ in enumerate(operands))
+        return Graph(parameters, (self.expand(*parameters),))
+
+    def evaluate(self, *operands: Array) -> Any:
+        return run(self.body(*(TensorType(x.dtype, x.shape) for x in operands)), operands)[0]
+
+    def flops(self, result: TensorType, *operands: TensorType) -> int:
+        nodes = self.body(*operands).nodes
+        return sum(node.op.flops(node.tensor, *(operand.tensor for operand in node.inputs)) for node in nodes)
+
+
+def _in_full_precision(x: Node) -> Node:
+    return build.convert(x, FLOAT32) if x.dtype.itemsize < 4 else x
+
+
+@dataclass(frozen=True)
+class OverAxes(Composite, abstract=True):
+    """Rescales its operand by statistics over `axes`, which narrow floats take in float32."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> Type:
+        require_axes(self.axes, x)
+        require(is_float(x.dtype), "{} needs floats, not {}", self.name, x)
+        return x
+
+
+@dataclass(frozen=True)
+class Softmax(OverAxes):
+    def parts(self, x: Node) -> tuple[Node, Node]:
+        """The numerator and its sum."""
+        raised = build.call("exp", build.sub(x, build.reduce("max", x, self.axes)))
+        return raised, build.reduce("sum", raised, self.axes)
+
+    def expand(self, x: Node) -> Node:
+        raised, total = self.parts(_in_full_precision(x))
+        return build.convert(build.div(raised, total), x.dtype)
+
+
+@dataclass(frozen=True)
+class RmsNorm(OverAxes):
+    """x / sqrt(mean(x * x) + epsilon), without a weight."""
+
+    epsilon: float
+
+    def expand(self, x: Node) -> Node:
+        wide = _in_full_precision(x)
+        power = build.add(build.reduce("mean", build.mul(wide, wide), self.axes), self.epsilon)
+        return build.convert(build.mul(wide, build.call("rsqrt", power)), x.dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm(OverAxes):
+    """The RMS norm of x - mean(x), without a weight or a bias."""
+
+    epsilon: float
+
+    def expand(self, x: Node) -> Node:
+        wide = _in_full_precision(x)
+        centred = build.sub(wide, build.reduce("mean", wide, self.axes))
+        return build.convert(RmsNorm(self.axes, self.epsilon).expand(centred), x.dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """mix(softmax(score(q, k) + bias), v), where the softmax runs over the axes that `mix` sums.
+
+    The bias is optional, and has size 1 on the axes that share it. The first `looped` axes of the scores are
+    computed one index at a time, which keeps the scores in cache.
+    """
+
+    arity = None
+    score: Dot
+    mix: Dot
+    looped: int = 0
+
+    @property
+    def key_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, label in enumerate(self.mix.left) if label >= self.mix.rank)
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType) -> Type:
+        return self.mix.infer(self.score.infer(q, k), v)
+
+    def expand(self, q: Node, k: Node, v: Node, *bias: Node) -> Node:
+        scores = build.apply(self.score, q, k)
+        weights = build.apply(Softmax(self.key_axes), build.add(scores, *bias) if bias else scores)
+        return build.apply(self.mix, weights, v)
