@@ -1,0 +1,21 @@
+"""Keeps every test away from the network and from the user's own folders."""
+
+import os
+
+# Read when the libraries load, so they are set before any test module is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("EAVES_")]:
+            patch.delenv(name)
+        for kind in ("CACHE", "DATA"):
+            folder = str(tmp_path_factory.mktemp(kind.lower()))
+            patch.setenv(f"XDG_{kind}_HOME", folder)
+            patch.setenv(f"EAVES_{kind}_DIR", folder)
+        yield
