@@ -46,7 +46,7 @@ class _Program:
         costs[:nodes] = problem.costs
         upper[costs > ceiling] = 0
         lower[[self.column[root] for root in problem.roots]] = 1
-        self.highs = highspy.Highs()
+        self.highs = highspy.Highs()  # type: ignore[no-untyped-call]
         for option, value in {"output_flag": False, "mip_rel_gap": 0.0, "mip_max_nodes": MAX_BRANCHES}.items():
             self.highs.setOptionValue(option, value)
         self.highs.addVars(size, lower, upper)

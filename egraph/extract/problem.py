@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from egraph.extract.graphs import post_order
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -27,15 +29,4 @@ class Extraction:
 
 def reached(problem: Problem, choices: Mapping[int, int], roots: Iterable[int]) -> dict[int, int]:
     """The part of the acyclic `choices` that `roots` need, children before parents."""
-    ordered: dict[int, int] = {}
-    seen: set[int] = set()
-    stack = [(root, False) for root in roots]
-    while stack:
-        eclass, children_done = stack.pop()
-        if children_done:
-            ordered[eclass] = choices[eclass]
-        elif eclass not in seen:
-            seen.add(eclass)
-            stack.append((eclass, True))
-            stack.extend((child, False) for child in problem.children[choices[eclass]])
-    return ordered
+    return {eclass: choices[eclass] for eclass in post_order(roots, lambda eclass: problem.children[choices[eclass]])}

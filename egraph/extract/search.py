@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from egraph.extract.budget import Budget
+from egraph.extract.frontier import search_frontiers
 from egraph.extract.greedy import greedy
 from egraph.extract.problem import Extraction, Problem, reached
 from egraph.extract.simplify import simplify
 from egraph.extract.windows import polish
 
-WORK_PER_EFFORT = 2e6
+WORK_PER_EFFORT = 2e5
 
 
 def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: float = 1.0) -> Extraction:
@@ -23,7 +24,8 @@ def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: fl
     simplified = simplify(problem, buildable)
     small = simplified.problem
     best = min(
-        (reached(small, choices, small.roots) for choices in (simplified.choices, greedy(small, {}))), key=small.cost_of
+        (reached(small, choices, small.roots) for choices in (simplified.choices, search_frontiers(small, 24))),
+        key=small.cost_of,
     )
     best, stop_reason = polish(small, best, Budget(WORK_PER_EFFORT * effort))
     choices = reached(problem, simplified.restore(best), problem.roots)
