@@ -1,1 +1,74 @@
-"""Eaves: a graph optimizer for ML models."""
+"""Eaves takes a model graph and returns a faster one that is checked to compute the same thing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tensor_ir.errors import (
+    EavesError,
+    InvalidInputError,
+    InvalidModelError,
+    InvalidOptionError,
+    UnsupportedModelError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from eaves.benchmark import Benchmark, bench
+    from eaves.bundle.read import load
+    from eaves.catalog import RuleInfo, TargetInfo, rules, targets
+    from eaves.description import Description, describe
+    from eaves.options import Options
+    from eaves.pipeline import optimize
+    from eaves.report import Report
+    from eaves.result import Result
+    from lowering.program import Program
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Benchmark",
+    "Description",
+    "EavesError",
+    "InvalidInputError",
+    "InvalidModelError",
+    "InvalidOptionError",
+    "Options",
+    "Program",
+    "Report",
+    "Result",
+    "RuleInfo",
+    "TargetInfo",
+    "UnsupportedModelError",
+    "VerificationError",
+    "bench",
+    "describe",
+    "load",
+    "optimize",
+    "rules",
+    "targets",
+]
+
+# Each name is imported on first use: running a bundle needs neither egglog nor ONNX, and `--help` needs no JAX.
+_NAMES_BY_MODULE = {
+    "eaves.benchmark": ("Benchmark", "bench"),
+    "eaves.bundle.read": ("load",),
+    "eaves.catalog": ("RuleInfo", "TargetInfo", "rules", "targets"),
+    "eaves.description": ("Description", "describe"),
+    "eaves.options": ("Options",),
+    "eaves.pipeline": ("optimize",),
+    "eaves.report": ("Report",),
+    "eaves.result": ("Result",),
+    "lowering.program": ("Program",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'eaves' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

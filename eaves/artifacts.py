@@ -1,0 +1,74 @@
+"""What each target builds from a graph."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import onnx_ir
+
+from eaves import onnx_runtime
+from eaves.formats.onnx.load import OnnxModel
+from eaves.formats.onnx.write import save_onnx, write_onnx
+from eaves.onnx_runtime import CannotRunError, Session
+from eaves.report import Compilation
+from eaves.verification.samples import Run
+from egraph.search import Outcome
+from tensor_ir.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from lowering.program import Program
+
+
+class XlaArtifact:
+    runs_on_reference_runtime = False
+
+    def __init__(self, outcome: Outcome) -> None:
+        from lowering.program import Program  # Target onnx does without JAX, which is slow to import.
+
+        self.outcome, self.graph = outcome, outcome.graph
+        self.program: Program = Program(self.graph)
+        self.runtime = f"XLA on {self.program.device_kind}"
+
+    @property
+    def compilation(self) -> Compilation:
+        executables, kind = self.program.executables, self.program.device_kind
+        if not executables:
+            return Compilation(status="not_compiled", device_kind=kind)
+        first = executables[0]
+        return Compilation(status="compiled", device_kind=kind, seconds=first.seconds, memory_bytes=first.memory_bytes)
+
+    def open(self) -> Run:
+        return self._run
+
+    def _run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            return self.program(inputs)
+        except InvalidInputError as error:
+            raise CannotRunError(str(error)) from None
+
+
+class OnnxArtifact:
+    runs_on_reference_runtime = True
+    runtime = f"{onnx_runtime.NAME}, optimizations off"
+    compilation = Compilation(status="not_compiled")
+
+    def __init__(self, outcome: Outcome, source: OnnxModel) -> None:
+        self.outcome, self.graph = outcome, outcome.graph
+        self.model: onnx_ir.Model = write_onnx(self.graph, source)
+
+    def open(self, optimized: bool = False) -> Run:
+        """The model as it is saved, so that what is checked is what is handed out."""
+        with TemporaryDirectory(prefix="eaves-") as folder:
+            path = Path(folder, "model.onnx")
+            save_onnx(self.model, path)
+            return Session(str(path), optimized=optimized)
+
+
+Artifact: TypeAlias = XlaArtifact | OnnxArtifact
+
+
+def count_onnx_ops(model: onnx_ir.Model) -> dict[str, int]:
+    """Nodes by op type, those of subgraphs included and constants aside."""
+    return dict(Counter(node.op_type for node in model.graph.all_nodes() if node.op_type != "Constant").most_common())

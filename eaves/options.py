@@ -1,0 +1,114 @@
+"""The one options model behind Python, the CLI and HTTP."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+
+from tensor_ir.errors import InvalidOptionError
+from tensor_ir.spelling import unknown_name
+
+Target = Literal["cpu", "onnx"]
+TARGETS: tuple[Target, ...] = get_args(Target)
+
+SUFFIXES: dict[Target, tuple[str, ...]] = {"cpu": (".eaves", ".mlir", ".mlirbc"), "onnx": (".onnx",)}
+"""The formats that each target's result can be saved in."""
+
+_DEFAULT_GROWTH: dict[Target, float] = {"cpu": 0.5, "onnx": 0.04}
+
+
+def _dim(value: object) -> object:
+    if isinstance(value, str) and value.lstrip("-").isdecimal():
+        value = int(value)
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0:
+        return int(value)
+    raise ValueError(f"a dim is a size from 0 up, or a name such as 'batch' to keep it dynamic, not {value!r}")
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_Dim = Annotated[int | str, BeforeValidator(_dim)]
+_Value = Annotated[
+    Any,
+    PlainSerializer(lambda value: np.asarray(value).tolist(), when_used="json"),
+    WithJsonSchema({"description": "An array, as nested lists"}),
+]
+
+
+class Options(BaseModel):
+    """What to build, and how. A bad option raises `InvalidOptionError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    target: Target = "cpu"
+    """`cpu` gives an XLA program; `onnx` gives portable ONNX, costed for ONNX Runtime."""
+    input_shapes: dict[str, tuple[_Dim, ...]] = {}
+    """The shape of each input. A dim given as a name stays dynamic."""
+    sample_inputs: dict[str, _Value] = {}
+    """Arrays to verify with. They give the sizes to optimize for, and fix the shapes on an XLA target."""
+    constants: dict[str, _Value] = {}
+    """Binds inputs to values, so that they fold."""
+    numerics: Literal["default", "exact"] = "default"
+    """`exact` keeps to bit-exact rules."""
+    verify: bool = True
+    """Whether to check the result against the original model."""
+    tolerance: float | None = Field(None, ge=0)
+    """The largest error allowed in a float output, as a share of its largest value. By default it goes by type."""
+    skip_rules: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """Rules or families of rules to leave out."""
+    profile: str | Path | None = None
+    """A device profile in place of the target's own: a built-in name or a TOML file."""
+    max_growth: float | None = Field(None, ge=0)
+    """The share by which the weights may grow: by default 0.5 on `cpu` and 0.04 on `onnx`."""
+
+    @property
+    def growth_limit(self) -> float:
+        return _DEFAULT_GROWTH[self.target] if self.max_growth is None else self.max_growth
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_clearly(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if isinstance(given, Mapping):
+            for name in given:
+                if name not in cls.model_fields:
+                    raise InvalidOptionError(unknown_name("option", name, cls.model_fields))
+            if given.get("target", "cpu") not in TARGETS:
+                raise InvalidOptionError(unknown_name("target", given["target"], TARGETS))
+        try:
+            options = validate(given)
+        except ValidationError as error:
+            raise InvalidOptionError("; ".join(map(_explained, error.errors()))) from None
+        if options.target == "onnx" and options.profile is not None:
+            raise InvalidOptionError("a profile describes an XLA device: leave it out for target 'onnx'")
+        return options
+
+
+def _explained(problem: Mapping[str, Any]) -> str:
+    place = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        return f"option {place}: {problem['ctx']['error']}"
+    return f"option {place}: {problem['msg']}, not {problem['input']!r:.80}"
+
+
+def check_suffix(path: Path, target: Target) -> str:
+    """The path's suffix, if this target can be saved under it."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES[target]:
+        other = "".join(f"; {suffix} needs target {name!r}" for name in TARGETS if suffix in SUFFIXES[name])
+        raise InvalidOptionError(f"cannot save {path}: target {target!r} writes {', '.join(SUFFIXES[target])}{other}")
+    return suffix

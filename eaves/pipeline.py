@@ -1,0 +1,147 @@
+"""Read, search, build, verify."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from os import PathLike
+from typing import Any, TypeAlias
+
+import onnx
+
+from eaves.artifacts import Artifact, OnnxArtifact, XlaArtifact, count_onnx_ops
+from eaves.bindings import bind_inputs
+from eaves.formats.onnx.load import load_onnx
+from eaves.formats.onnx.reader import read_onnx
+from eaves.formats.onnx.write import onnx_costs, onnx_rules
+from eaves.options import Options
+from eaves.report import GraphSummary, Report, Verification, WeightSummary
+from eaves.result import Result
+from eaves.stages import Progress, Stages
+from eaves.verification.ladder import Rung, Verdict, Verifier
+from eaves.verification.samples import given_sizes
+from egraph.cost.model import CostModel
+from egraph.cost.profile import load_profile
+from egraph.cost.roofline import Roofline
+from egraph.estimate import Estimate, estimate
+from egraph.rules import Rule, select_rules
+from egraph.search import search
+from tensor_ir.errors import InvalidInputError, InvalidOptionError
+from tensor_ir.spelling import listed
+
+Model: TypeAlias = str | PathLike[str] | bytes | onnx.ModelProto
+
+
+def optimize(model: Model, target: str = "cpu", *, progress: Progress | None = None, **options: Any) -> Result:
+    """A faster model that is checked to compute the same thing. `Options` lists the options.
+
+    `progress` is called with the name of each stage as it starts.
+    """
+    return Job(model, Options.model_validate({"target": target, **options}), progress).run()
+
+
+class Job:
+    """One model on its way through the pipeline. Creating it reads the model."""
+
+    def __init__(self, model: Model, options: Options, progress: Progress | None = None) -> None:
+        self.options = options
+        self.rules = select_rules(options.numerics == "exact", options.skip_rules)
+        portable = options.target == "onnx"
+        profile = None if portable else load_profile(options.profile or options.target)
+        self._stages = Stages(progress)
+        with self._stages.timed("read"):
+            self.source = load_onnx(model)
+            self._source_ops = count_onnx_ops(self.source.model)
+            self.bindings = bind_inputs(self.source.model, options)
+            self.graph = read_onnx(
+                self.source, input_shapes=self.bindings.shapes, constants=self.bindings.constants, portable=portable
+            )
+        try:
+            self._sizes = given_sizes(self.graph, self.bindings.samples)
+        except InvalidInputError as error:
+            raise InvalidOptionError(f"sample_inputs: {error}") from None
+        self._costs: CostModel = onnx_costs(self.source) if profile is None else Roofline(profile)
+        if portable and self.rules:
+            self.rules = onnx_rules(self.rules)
+
+    def run(self, *, fall_back: bool = True) -> Result:
+        """Without `fall_back`, which is for tests, a mismatch raises `VerificationError`."""
+        if self.options.verify:
+            with self._stages.timed("verify"):
+                verdict = self.verifier.choose(self._rungs(), self._rung("no rules", []), fall_back)
+        else:
+            verdict = Verdict(self.build(self.rules), Verification(status="skipped"))
+        return Result(verdict.artifact, self._report(verdict))
+
+    @cached_property
+    def verifier(self) -> Verifier:
+        return Verifier(self.source, self.graph, self.bindings, self.options.tolerance)
+
+    def build(self, rules: Sequence[Rule]) -> Artifact:
+        """The target's artifact, with these rules and no check."""
+        with self._stages.timed("search"):
+            outcome = search(
+                self.graph,
+                rules,
+                self._costs,
+                sample_sizes=self._sizes,
+                max_growth=self.options.growth_limit,
+                on_stage=self._stages.announce,
+            )
+        if self.options.target == "onnx":
+            with self._stages.timed("write"):
+                return OnnxArtifact(outcome, self.source)
+        with self._stages.timed("compile"):
+            return XlaArtifact(outcome)
+
+    def _rung(self, description: str, rules: Sequence[Rule]) -> Rung:
+        return Rung(description, partial(self.build, rules))
+
+    def _rungs(self) -> list[Rung]:
+        exact = [rule for rule in self.rules if rule.exact]
+        narrower = [self._rung("exact rules only", exact)] if 0 < len(exact) < len(self.rules) else []
+        return [self._rung("all rules", self.rules), *narrower]
+
+    def _report(self, verdict: Verdict) -> Report:
+        artifact = verdict.artifact
+        graph, outcome = artifact.graph, artifact.outcome
+        before, after = (estimate(each, self._costs, self._sizes) for each in (self.graph, graph))
+        ops = before.ops, after.ops
+        if isinstance(artifact, OnnxArtifact):
+            ops = self._source_ops, count_onnx_ops(artifact.model)
+        return Report(
+            target=self.options.target,
+            inputs={name: str(type_) for name, type_ in graph.input_types.items()},
+            outputs={name: str(node.type) for name, node in zip(graph.output_names, graph.outputs, strict=True)},
+            before=_summary(before, ops[0]),
+            after=_summary(after, ops[1]),
+            weights=WeightSummary(
+                before_bytes=before.weight_bytes,
+                after_bytes=after.weight_bytes,
+                budget_bytes=int(before.weight_bytes * (1 + self.options.growth_limit)),
+            ),
+            rules=outcome.rules,
+            stop_reason=outcome.stop_reason,
+            timings=self._stages.seconds(search=outcome.timings),
+            verification=verdict.verification,
+            fallback=verdict.fallback,
+            compilation=artifact.compilation,
+            warnings=verdict.warnings,
+            notes=self._notes(),
+        )
+
+    def _notes(self) -> list[str]:
+        if not self.graph.defaults:
+            return []
+        return [
+            f"These inputs have default values, but stay feedable and are not folded: {listed(self.graph.defaults)}. "
+            "To fold one, bind it with constants={name: array}, or with --constants FILE.npz on the command line."
+        ]
+
+
+def _summary(costs: Estimate, ops: dict[str, int]) -> GraphSummary:
+    return GraphSummary(
+        nodes=sum(ops.values()),
+        ops=ops,
+        flops=int(costs.flops),
+        bytes=int(costs.bytes),
+        predicted_seconds=costs.seconds,
+    )

@@ -1,0 +1,95 @@
+"""What an optimization did. The JSON report is this object, dumped."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from eaves.options import Target
+
+
+class Record(BaseModel):
+    """Read by attribute, or by key like its JSON."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self.model_dump(mode="json", include={key})[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in type(self).model_fields
+
+    def keys(self) -> list[str]:
+        return list(type(self).model_fields)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.model_dump(mode="json", include={key}).get(key, default)
+
+
+class GraphSummary(Record):
+    nodes: int
+    """ONNX nodes on target `onnx`, ops of the tensor IR otherwise. Constants are not counted."""
+    ops: dict[str, int]
+    flops: int
+    bytes: int
+    """Moved to and from memory in one run."""
+    predicted_seconds: float
+    """From the cost model: never a measurement."""
+
+
+class WeightSummary(Record):
+    before_bytes: int
+    after_bytes: int
+    budget_bytes: int
+    """The most that `max_growth` allows."""
+
+
+class Verification(Record):
+    status: Literal["passed", "unchecked", "skipped"]
+    max_error: float | None = None
+    """The largest error of a float output, as a share of that output's largest value."""
+    tolerance: float | None = None
+    reference: str | None = None
+    """What the result was compared with."""
+    ran_on: str | None = None
+    """Where the result ran."""
+    samples: list[dict[str, list[int]]] = []
+    """The shapes of the inputs in each run."""
+    reason: str | None = None
+    """Why the status is `unchecked`."""
+
+
+class Compilation(Record):
+    status: Literal["compiled", "not_compiled"]
+    device_kind: str | None = None
+    seconds: float | None = None
+    """Measured, for tracing and compiling one set of shapes."""
+    memory_bytes: int | None = None
+    """What XLA needs for one run: arguments, weights included, results and scratch space."""
+
+
+class Report(Record):
+    target: Target
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    before: GraphSummary
+    after: GraphSummary
+    weights: WeightSummary
+    rules: dict[str, int]
+    """For each rule, the nodes of the result that it built."""
+    stop_reason: str
+    timings: dict[str, float]
+    """Measured seconds of each stage."""
+    verification: Verification
+    fallback: str | None
+    """Why rules were dropped, if they were."""
+    compilation: Compilation
+    warnings: list[str]
+    notes: list[str]
+
+    def without_timings(self) -> "Report":
+        """What the same model and options give every time."""
+        return self.model_copy(
+            update={"timings": {}, "compilation": self.compilation.model_copy(update={"seconds": None})}
+        )

@@ -1,0 +1,62 @@
+"""What `optimize` gives."""
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
+import onnx_ir
+
+from eaves.artifacts import Artifact, OnnxArtifact
+from eaves.files import replacing
+from eaves.formats.onnx.write import save_onnx
+from eaves.options import check_suffix
+from eaves.report import Report
+from tensor_ir.errors import InvalidOptionError
+
+if TYPE_CHECKING:
+    from lowering.program import Program
+
+
+class Result:
+    """An optimized model, and the report on it."""
+
+    def __init__(self, artifact: Artifact, report: Report) -> None:
+        self.artifact = artifact
+        self.report = report
+
+    def compile(self) -> "Program":
+        """The program that was verified."""
+        if isinstance(self.artifact, OnnxArtifact):
+            raise InvalidOptionError("target 'onnx' gives a model, not a program: use save() or to_onnx()")
+        return self.artifact.program
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """The model in memory, weights included. Over 2 GB it cannot be serialized: use `save`."""
+        if not isinstance(self.artifact, OnnxArtifact):
+            raise InvalidOptionError(f"target {self.report.target!r} gives no ONNX model: optimize for target 'onnx'")
+        model: onnx.ModelProto = onnx_ir.to_proto(self.artifact.model)
+        return model
+
+    def save(self, path: str | PathLike[str]) -> list[Path]:
+        """Write the format that the suffix names, whole or not at all. Gives the files written."""
+        path = Path(path)
+        suffix = check_suffix(path, self.report.target)
+        try:
+            if isinstance(self.artifact, OnnxArtifact):
+                return save_onnx(self.artifact.model, path)
+            self._save_program(self.artifact.program, path, suffix)
+        except OSError as error:
+            raise InvalidOptionError(f"cannot write {path}: {error.strerror or error}") from error
+        return [path]
+
+    def _save_program(self, program: "Program", path: Path, suffix: str) -> None:
+        # Both import JAX, which target onnx does without.
+        from eaves.bundle.write import write_bundle
+        from lowering.stablehlo import self_contained
+
+        with replacing(path) as file:
+            if suffix == ".eaves":
+                write_bundle(file, program, self.report)
+            else:
+                file.write(self_contained(program, as_text=suffix == ".mlir"))

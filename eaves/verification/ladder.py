@@ -1,0 +1,179 @@
+"""Deciding which result to hand out: with all the rules, with the exact ones, or with none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from eaves import onnx_runtime
+from eaves.artifacts import Artifact
+from eaves.bindings import Bindings
+from eaves.formats.onnx.load import OnnxModel
+from eaves.onnx_runtime import CannotRunError, EndlessRunError, Session
+from eaves.report import Verification
+from eaves.verification.compare import Comparison, Difference, worst
+from eaves.verification.precision import decided_outputs, default_tolerance, random_outputs
+from eaves.verification.samples import Run, Sample, Sampler
+from eaves.verification.stand_ins import evaluate_with_stand_ins
+from tensor_ir.errors import VerificationError
+from tensor_ir.graph import Graph
+from tensor_ir.spelling import listed
+
+LOOP_SECONDS = 30
+"""Generated inputs may never let a loop end, so the reference is stopped after this long."""
+
+_REDRAWS = 2
+_ORIGINAL = f"the original model under {onnx_runtime.NAME}, optimizations off"
+_RULE_FREE = "the same graph with no rules applied"
+
+
+@dataclass(frozen=True)
+class Rung:
+    description: str
+    build: Callable[[], Artifact]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    artifact: Artifact
+    verification: Verification
+    fallback: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Reference:
+    open: Callable[[], Run]
+    samples: list[Sample]
+    doubt: str | None = None
+    """Why this is only the rule-free graph, not the original run independently."""
+    evaluated: bool = False
+    """Whether graphs are evaluated in NumPy, for want of a runtime."""
+
+
+class Verifier:
+    def __init__(self, source: OnnxModel, graph: Graph, bindings: Bindings, tolerance: float | None) -> None:
+        """`graph` is the model as read."""
+        self._source, self._graph, self._constants = source, graph, bindings.constants
+        declared = {str(value.name): value for value in source.model.graph.inputs}
+        self.sampler = Sampler(graph, declared, bindings.samples)
+        self._compare = Comparison(
+            default_tolerance(graph) if tolerance is None else tolerance,
+            frozenset(random_outputs(graph)),
+            frozenset(decided_outputs(graph)),
+        )
+        self._warnings: list[str] = []
+
+    def choose(self, rungs: Sequence[Rung], rule_free: Rung, fall_back: bool) -> Verdict:
+        """The first rung that matches the reference, or else the rule-free graph."""
+        try:
+            reference = self._reference(rule_free)
+        except CannotRunError as error:
+            return self._verdict(rungs[0].build(), None, Difference(), [], str(error))
+        failures: list[str] = []
+        for rung in rungs:
+            artifact = rung.build()
+            difference = self._check(artifact, reference)
+            if difference.problem and not failures and reference.doubt is None:
+                reference = self._confirmed(reference, rule_free.build())
+                if reference.doubt is not None:
+                    difference = self._check(artifact, reference)
+            if not difference.problem:
+                return self._verdict(artifact, reference, difference, failures, reference.doubt, rung)
+            tie = " (a near tie that rounding decides, perhaps)" * difference.may_be_a_tie
+            failures.append(f"with {rung.description}, {difference.problem}{tie}")
+            if not fall_back:
+                raise VerificationError(failures[0])
+        artifact = rule_free.build()
+        difference = self._check(artifact, reference)
+        if difference.problem:
+            raise VerificationError(f"even with no rules, {difference.problem}. Pass verify=False to keep the result")
+        return self._verdict(artifact, reference, difference, failures, reference.doubt, rule_free)
+
+    def _reference(self, rule_free: Rung) -> _Reference:
+        def original() -> Run:
+            loops = any(node.op.regions for node in self._graph.all_nodes()) and self.sampler.generates
+            session = Session(self._source.runnable(), time_limit=LOOP_SECONDS if loops else None)
+            return lambda inputs: session({**inputs, **self._constants})
+
+        try:
+            # The session is gone once this returns, before anything is compiled.
+            return _Reference(original, self.sampler.samples(original()))
+        except EndlessRunError as error:
+            raise CannotRunError(f"nothing was compared: on generated inputs, {error}; pass sample_inputs") from None
+        except CannotRunError as error:
+            doubt = f"{onnx_runtime.NAME} cannot run the original model: {error}"
+        plain = rule_free.build()
+        try:
+            if plain.runs_on_reference_runtime:
+                run = partial(evaluate_with_stand_ins, plain.graph)
+                return _Reference(lambda: run, self.sampler.samples(run), doubt, evaluated=True)
+            return _Reference(plain.open, self.sampler.samples(plain.open()), doubt)
+        except CannotRunError as error:
+            raise CannotRunError(
+                f"nothing was compared: {doubt}; nor can the rule-free graph be run: {error}"
+            ) from None
+
+    def _confirmed(self, reference: _Reference, plain: Artifact) -> _Reference:
+        """The reference, unless even the rule-free graph disagrees with it."""
+        problem = self._check(plain, reference).problem
+        if problem is None:
+            return reference
+        try:
+            run = plain.open()
+            samples = [replace(sample, outputs=run(sample.inputs)) for sample in reference.samples]
+        except CannotRunError as error:
+            raise VerificationError(f"the original model runs, but not its translation: {error}") from None
+        return _Reference(
+            plain.open, samples, f"{onnx_runtime.NAME} disagrees even with the rule-free graph: {problem}"
+        )
+
+    def _check(self, artifact: Artifact, reference: _Reference) -> Difference:
+        try:
+            run = partial(evaluate_with_stand_ins, artifact.graph) if reference.evaluated else artifact.open()
+            first = self._difference(run, reference.samples)
+            if not (first.may_be_a_tie and self.sampler.generates):
+                return first
+            # A tie belongs to the values drawn; a wrong rule shows on any.
+            for _ in range(_REDRAWS):
+                again = self._difference(run, self.sampler.samples(reference.open()))
+                if not again.problem:
+                    self._warnings.append(
+                        f"on the first generated inputs, {first.problem}, as a near tie would; on others it matched"
+                    )
+                if not again.may_be_a_tie:
+                    break
+        except CannotRunError as error:
+            return Difference(problem=f"the result cannot run: {error}")
+        return again
+
+    def _difference(self, run: Run, samples: Sequence[Sample]) -> Difference:
+        return worst(self._compare(run(sample.inputs), sample.outputs) for sample in samples)
+
+    def _verdict(
+        self,
+        artifact: Artifact,
+        reference: _Reference | None,
+        difference: Difference,
+        failures: Sequence[str],
+        doubt: str | None,
+        rung: Rung | None = None,
+    ) -> Verdict:
+        reasons = [doubt] if doubt else []
+        if self._compare.random:
+            reasons.append(f"random outputs cannot be compared: {listed(sorted(self._compare.random))}")
+        reason = "; ".join(reasons) or None
+        verification = Verification(status="unchecked" if reason else "passed", reason=reason)
+        warnings = [f"the result is unchecked: {reason}"] if reason else []
+        if reference is not None:
+            details = {
+                "max_error": difference.error,
+                "tolerance": self._compare.tolerance,
+                "reference": _RULE_FREE if doubt else _ORIGINAL,
+                "ran_on": "NumPy, with stand-ins for opaque ops" if reference.evaluated else artifact.runtime,
+                "samples": [sample.shapes for sample in reference.samples],
+            }
+            verification = verification.model_copy(update=details)
+            if blank := reference.samples[0].mostly_nan:
+                warnings.append(f"{listed(blank)} came out mostly NaN, which checks little: pass other sample_inputs")
+        fallback = f"used {rung.description}: {'; '.join(failures)}" if failures and rung else None
+        return Verdict(artifact, verification, fallback, [*warnings, *dict.fromkeys(self._warnings)])

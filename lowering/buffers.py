@@ -1,0 +1,46 @@
+"""Moving arrays between NumPy and the device with as few copies as is safe."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from lowering.compile import device
+from tensor_ir.types import Array
+
+_ALIGNMENT = 64
+"""XLA's CPU client adopts a buffer that is aligned to this, and copies any other."""
+
+
+def to_device(array: Array) -> jax.Array:
+    """One copy, which nobody else can change and which keeps no file open."""
+    space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -space.ctypes.data % _ALIGNMENT
+    aligned = space[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    with jax.enable_x64(True):
+        placed: jax.Array = jax.device_put(aligned, device(), may_alias=True)
+    return placed.block_until_ready()
+
+
+class _Owner:
+    """Keeps a result's memory alive, and shows it to NumPy as writable."""
+
+    def __init__(self, view: Array) -> None:
+        self.view = view
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": f"|V{view.itemsize}",
+            "data": (view.ctypes.data, False),
+        }
+
+
+def take_from_device(result: jax.Array) -> Array:
+    """A result as an ordinary, writable array, with no copy. The caller must drop `result`.
+
+    XLA gives each result of each run a buffer of its own, so writing to it changes nothing else.
+    """
+    view = np.asarray(result)
+    return np.asarray(_Owner(view)).view(view.dtype) if view.size else view.copy()

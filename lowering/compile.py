@@ -1,0 +1,67 @@
+"""A graph as a JAX function, and that function as an XLA executable."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax._src.config import traceback_in_locations_limit
+from jax.stages import Compiled, Lowered
+
+from lowering.trace import Tracer, argument_weights, draws_random, tracing_modes
+from tensor_ir.graph import Graph
+from tensor_ir.types import TensorType
+
+XLA_OPTIONS: dict[str, Any] = {}
+"""Passed to XLA with every compilation. They are part of the key of every stored executable."""
+
+RANDOM_SEED = TensorType(np.dtype(np.uint32), (2,))
+
+Compiler: TypeAlias = Callable[[Graph], Compiled]
+"""Takes a graph with no symbols. The executable's arguments are those of `argument_types`."""
+
+
+def device() -> Any:
+    return jax.devices("cpu")[0]
+
+
+def argument_types(graph: Graph) -> list[TensorType]:
+    """The inputs, then a seed if the graph draws random numbers, then the large weights."""
+    seed = [RANDOM_SEED] * draws_random(graph)
+    return [*(node.tensor for node in graph.inputs), *seed, *(weight.type for weight in argument_weights(graph))]
+
+
+def as_function(graph: Graph, sizes: Mapping[str, Any] = {}) -> Callable[..., Sequence[Any]]:
+    """The graph as a function of the arguments that `argument_types` lists."""
+    count, seeded, weights = len(graph.inputs), draws_random(graph), argument_weights(graph)
+
+    def main(*arguments: Any) -> Sequence[Any]:
+        key = jax.random.wrap_key_data(arguments[count], impl="threefry2x32") if seeded else None
+        tracer = Tracer(dict(zip(weights, arguments[count + seeded :], strict=True)), key, sizes)
+        return tuple(tracer.trace(graph, arguments[:count]))
+
+    return main
+
+
+@contextmanager
+def lowering_modes() -> Iterator[None]:
+    # Tracebacks would put the caller's file names into the module, and make its bytes depend on the caller.
+    with tracing_modes(), traceback_in_locations_limit(0):
+        yield
+
+
+def lower(graph: Graph) -> Lowered:
+    placement = jax.sharding.SingleDeviceSharding(device())
+    arguments = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in argument_types(graph)]
+    with lowering_modes():
+        return jax.jit(as_function(graph), out_shardings=placement).lower(*arguments)
+
+
+def compile_lowered(lowered: Lowered) -> Compiled:
+    with lowering_modes():
+        return lowered.compile(XLA_OPTIONS or None)
+
+
+def compile_graph(graph: Graph) -> Compiled:
+    return compile_lowered(lower(graph))
