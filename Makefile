@@ -1,0 +1,39 @@
+# The first Python 3.11 or newer on the path, unless PYTHON names one.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: help install demo test lint format constraints
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
+
+install: $(INSTALLED) ## Set up .venv with Eaves and the development tools
+
+demo: $(INSTALLED) ## Optimize a small model through the service, run it and time it
+	$(BIN)/python examples/demo.py
+
+test: $(INSTALLED) ## Run the tests; ARGS goes to pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(INSTALLED) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED) ## Format the code and sort its imports
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+constraints: ## Pin the newest versions for every supported Python (needs uv)
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --upgrade --no-annotate \
+		--custom-compile-command 'make constraints' --quiet --output-file constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(if $(PYTHON),,$(error Eaves needs Python 3.11 or newer. Name one with: make PYTHON=/path/to/python))
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
