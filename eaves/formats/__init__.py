@@ -1,0 +1,1 @@
+"""The model formats that Eaves reads and writes."""

@@ -1,0 +1,1 @@
+"""ONNX: `load` opens a file, `reader` turns it into the tensor IR, and `write` goes back."""

@@ -1,0 +1,97 @@
+"""Matrix products and Einsum."""
+
+import re
+from collections.abc import Hashable
+from typing import TypeAlias
+
+from eaves.formats.onnx.call import Call, converts
+from eaves.formats.onnx.ops.common import iota, require_rank, select
+from tensor_ir import build
+from tensor_ir.dims import Dim
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import require
+from tensor_ir.ops.dot import Dot
+from tensor_ir.types import FLOAT64, is_float
+
+_Term: TypeAlias = tuple[Node, list[Hashable]]
+_SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+converts("MatMul")(lambda call: build.matmul(*call.operands))
+
+
+def _scaled(x: Node, factor: float) -> Node:
+    if factor == 1:
+        return x
+    return build.convert(build.mul(x if is_float(x.dtype) else build.convert(x, FLOAT64), factor), x.dtype)
+
+
+@converts("Gemm")
+def _gemm(call: Call) -> Node:
+    a, b, bias = call[0], call[1], call.optional(2)
+    require_rank(a, 2)
+    require_rank(b, 2)
+    dot = Dot.of("ki" if call.attr("transA") else "ik", "jk" if call.attr("transB") else "kj", "ij")
+    result = _scaled(build.apply(dot, a, b), call.attr("alpha"))
+    if bias is None or call.attr("beta") == 0:
+        return result
+    require_rank(bias, 0, 1, 2)
+    return build.add(result, build.broadcast(_scaled(bias, call.attr("beta")), result.shape))
+
+
+def _labels(subscripts: str, rank: int) -> list[Hashable]:
+    """The axes under an ellipsis get negative numbers, so that they line up from the right."""
+    match = _SUBSCRIPTS.fullmatch(subscripts)
+    require(match, "{!r} is not a list of subscripts", subscripts)
+    assert match is not None
+    before, ellipsis, after = match.groups()
+    return [*before, *(range(len(before) + len(after) - rank, 0) if ellipsis else ()), *after]
+
+
+def _sum_out(x: Node, labels: list[Hashable], axes: list[int]) -> _Term:
+    return build.squeeze(build.reduce("sum", x, axes), axes), [l for a, l in enumerate(labels) if a not in axes]  # noqa: E741
+
+
+def _take_diagonals(x: Node, labels: list[Hashable]) -> _Term:
+    repeats = [axis for axis, label in enumerate(labels) if labels.index(label) != axis]
+    for axis in repeats:
+        places = (iota(x.shape[each], each, x.rank) for each in (labels.index(labels[axis]), axis))
+        x = select(build.call("eq", *places), x, 0)
+    return _sum_out(x, labels, repeats)
+
+
+def _keep_only(term: _Term, needed: set[Hashable]) -> _Term:
+    x, labels = term
+    return _sum_out(x, labels, [axis for axis, label in enumerate(labels) if label not in needed])
+
+
+def _broadcast_terms(terms: list[_Term]) -> list[_Term]:
+    sizes: dict[Hashable, Dim] = {}
+    for x, labels in terms:
+        for label, dim in zip(labels, x.shape, strict=True):
+            (sizes[label],) = build.broadcast_shapes((sizes.get(label, 1),), (dim,))
+    return [(build.broadcast(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
+
+
+def einsum(equation: str, *operands: Node) -> Node:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    require(left.count(",") + 1 == len(operands), "{!r} does not take {} operands", equation, len(operands))
+    terms = [(x, _labels(subscripts, x.rank)) for x, subscripts in zip(operands, left.split(","), strict=True)]
+    require(all(x.rank == len(labels) for x, labels in terms), "{!r} does not fit its operands' ranks", equation)
+    present = {label for _, labels in terms for label in labels}
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    result = _labels(right, sum(isinstance(label, int) for label in present) + sum(map(str.isalpha, right)))
+    require(len(set(result)) == len(result) and present.issuperset(result), "{!r} has a bad result", equation)
+    total, *rest = _broadcast_terms([_take_diagonals(*term) for term in terms])
+    while rest:
+        term = rest.pop(0)
+        later = {*result, *(label for _, labels in rest for label in labels)}
+        a, a_labels = _keep_only(total, later.union(term[1]))
+        b, b_labels = _keep_only(term, later.union(a_labels))
+        kept = [label for label in dict.fromkeys([*a_labels, *b_labels]) if label in later] if rest else result
+        total = build.apply(Dot.of(a_labels, b_labels, kept), a, b), kept
+    x, labels = _keep_only(total, set(result))
+    return build.transpose(x, map(labels.index, result))
+
+
+converts("Einsum")(lambda call: einsum(call.attr("equation"), *call.operands))

@@ -1,0 +1,134 @@
+"""Convolutions and pools."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eaves.formats.onnx.call import Call, converts, fixed
+from eaves.formats.onnx.ops.common import along, flip, replace_axis
+from tensor_ir import build
+from tensor_ir.dims import Dim, maximum
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import require
+from tensor_ir.ops.window import Conv, Pool, Sweep
+
+_PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {"": "NOTSET"}
+
+
+def stated_sweeps(call: Call, rank: int, kernel: Sequence[int]) -> list[Sweep]:
+    """The sweeps that the attributes spell out, before `auto_pad`."""
+    strides, dilations = (call.attr(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = call.attr("pads") or [0] * 2 * rank
+    fits = rank > 0 and len(kernel) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank
+    require(fits, "its kernel, strides, dilations and pads do not all have {} spatial axes", rank)
+    require(min((*kernel, *strides, *dilations)) > 0, "its kernel, strides and dilations must be positive")
+    return list(map(Sweep, kernel, strides, pads[:rank], pads[rank:], dilations))
+
+
+def reach(sweep: Sweep) -> int:
+    return (sweep.size - 1) * sweep.dilation + 1
+
+
+def _shared_out(total: Dim, padding: str) -> dict[str, Dim]:
+    low = total // 2 if padding == "SAME_UPPER" else total - total // 2
+    return {"low": low, "high": total - low}
+
+
+def sweeps_of(call: Call, x: Node, kernel: Sequence[int]) -> list[Sweep]:
+    sweeps, padding = stated_sweeps(call, x.rank - 2, kernel), call.choice("auto_pad", _PADDINGS, "NOTSET")
+    if padding == "NOTSET":
+        return sweeps
+    if padding == "VALID":
+        return [replace(sweep, low=0, high=0) for sweep in sweeps]
+    totals = (
+        maximum((length - 1) // sweep.stride * sweep.stride + reach(sweep) - length, 0)
+        for sweep, length in zip(sweeps, x.shape[2:], strict=True)
+    )
+    return [replace(sweep, **_shared_out(total, padding)) for sweep, total in zip(sweeps, totals, strict=True)]  # type: ignore[arg-type]
+
+
+def convolve(call: Call, x: Node, kernel: Node) -> Node:
+    layout = tuple(range(x.rank))
+    sweeps = tuple(sweeps_of(call, x, fixed(kernel.shape[2:])))
+    return build.apply(Conv(sweeps, call.attr("group"), layout, layout), x, kernel)
+
+
+def with_bias(x: Node, bias: Node | None) -> Node:
+    return build.add(x, along(bias, 1, x.rank)) if bias else x
+
+
+converts("Conv")(lambda call: with_bias(convolve(call, call[0], call[1]), call.optional(2)))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(call: Call) -> Node:
+    x, kernel, groups = call[0], call[1], call.attr("group")
+    rank = x.rank - 2
+    stated, padding = stated_sweeps(call, rank, fixed(kernel.shape[2:])), call.choice("auto_pad", _PADDINGS)
+    extras, wanted = call.attr("output_padding") or [0] * rank, (call.attr("output_shape") or [None] * rank)[-rank:]
+    require(len(extras) == len(wanted) == rank and groups > 0, "its attributes do not fit {}", x.type)
+    margins = []
+    for sweep, length, extra, size in zip(stated, x.shape[2:], extras, wanted, strict=True):
+        cut = {"low": sweep.low, "high": sweep.high} if padding == "NOTSET" else {"low": 0, "high": 0}
+        if size is not None or padding.startswith("SAME"):
+            full = (length - 1) * sweep.stride + reach(sweep) + extra
+            excess = full - (length * sweep.stride if size is None else size)
+            cut = _shared_out(maximum(excess, 0), padding)
+            extra += maximum(-excess, 0) if size is not None else 0
+        margins.append((reach(sweep) - 1 - cut["low"], reach(sweep) - 1 - cut["high"] + extra))
+    # (groups * in, out, ...) becomes (groups * out, in, ...), mirrored.
+    depth, features, *window = kernel.shape
+    if groups == 1:
+        kernel = build.transpose(kernel, (1, 0, *range(2, kernel.rank)))
+    else:
+        grouped = build.transpose(replace_axis(kernel, 0, (groups, depth // groups)), (0, 2, 1, *range(3, rank + 3)))
+        kernel = build.reshape(grouped, (groups * features, depth // groups, *window))
+    for axis in range(2, kernel.rank):
+        kernel = flip(kernel, axis)
+    sweeps = tuple(
+        Sweep(sweep.size, 1, maximum(low, 0), maximum(high, 0), sweep.dilation)
+        for sweep, (low, high) in zip(stated, margins, strict=True)
+    )
+    layout, spread = tuple(range(x.rank)), tuple(sweep.stride for sweep in stated)
+    result = build.apply(Conv(sweeps, groups, layout, layout, spread if max(spread) > 1 else ()), x, kernel)
+    for axis, (low, high) in enumerate(margins, 2):
+        start = maximum(-low, 0)
+        result = build.slice_axis(result, axis, start, result.shape[axis] - start - maximum(-high, 0))
+    return with_bias(result, call.optional(2))
+
+
+def _rounded_up(sweep: Sweep, length: Dim) -> Sweep:
+    """Room for a last window that sticks out, unless it would start in the padding."""
+    count = (length + sweep.low + sweep.high - reach(sweep) + sweep.stride - 1) // sweep.stride + 1
+    starts_inside = (length + sweep.low - 1) // sweep.stride + 1
+    count = -maximum(-count, -starts_inside)
+    return replace(sweep, high=maximum((count - 1) * sweep.stride + reach(sweep) - length - sweep.low, 0))
+
+
+def pool_sweeps(call: Call) -> tuple[list[Sweep], list[Sweep]]:
+    """The sweeps with the stated padding, and with what `ceil_mode` adds to it."""
+    x = call[0]
+    sweeps = sweeps_of(call, x, call.attr("kernel_shape"))
+    return sweeps, list(map(_rounded_up, sweeps, x.shape[2:])) if call.attr("ceil_mode") else sweeps
+
+
+def pool(reducer: str, x: Node, sweeps: Sequence[Sweep]) -> Node:
+    return build.apply(Pool(reducer, (Sweep(), Sweep(), *sweeps)), x)
+
+
+converts("MaxPool")(lambda call: pool("max", call[0], pool_sweeps(call)[1]))
+
+
+@converts("AveragePool")
+def _average_pool(call: Call) -> Node:
+    x, (stated, sweeps) = call[0], pool_sweeps(call)
+    if all((sweep.low, sweep.high) == (0, 0) for sweep in sweeps):
+        return pool("mean", x, sweeps)
+    if not call.attr("count_include_pad"):
+        return pool("mean_inside", x, sweeps)
+    if stated == sweeps:
+        return pool("mean", x, sweeps)
+    # The stated padding counts, but not the room that rounding up adds.
+    beyond = [maximum(sweep.high - own.high, 0) for own, sweep in zip(stated, sweeps, strict=True)]
+    high = [sweep.high - extra for sweep, extra in zip(sweeps, beyond, strict=True)]
+    padded = build.pad(x, (0, 0, *(sweep.low for sweep in sweeps)), (0, 0, *high))
+    return pool("mean_inside", padded, [replace(s, low=0, high=extra) for s, extra in zip(sweeps, beyond, strict=True)])

@@ -1,0 +1,40 @@
+"""Building the bodies of one op, with the values that they take from outside made explicit."""
+
+from collections.abc import Iterable, Sequence
+
+from tensor_ir import build
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.leaves import DimValues
+from tensor_ir.types import Type
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether the node reads no input: a constant, a broadcast of one, or dims."""
+    return compact_weight(node) is not None or isinstance(node.op, DimValues)
+
+
+def parameters(types: Iterable[Type]) -> list[Node]:
+    return [build.parameter(f"argument {position}", type_) for position, type_ in enumerate(types)]
+
+
+class Region:
+    def __init__(self) -> None:
+        self._inner: dict[Node, Node] = {}
+
+    @property
+    def captured(self) -> list[Node]:
+        """The op's last operands."""
+        return list(self._inner)
+
+    def capture(self, outer: Node) -> Node:
+        """What stands for an outer value inside the bodies."""
+        if is_fixed(outer):
+            return outer
+        if outer not in self._inner:
+            self._inner[outer] = build.parameter(f"capture {len(self._inner)}", outer.type)
+        return self._inner[outer]
+
+    def body(self, arguments: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+        """Call this only when all the op's bodies have been built, since they share their captures."""
+        return Graph((*arguments, *self._inner.values()), tuple(outputs))

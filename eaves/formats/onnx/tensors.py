@@ -1,0 +1,118 @@
+"""Stored tensors: checking that their data is there, and handing them out as lazy weights."""
+
+import hashlib
+import math
+from collections.abc import Hashable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from eaves.formats.onnx.structure import bodies
+from tensor_ir.errors import InvalidModelError
+from tensor_ir.types import Array, TensorType
+from tensor_ir.weights import Weight
+
+_FINGERPRINT_ELEMENTS = 64
+
+
+def check_tensors(model: onnx.ModelProto, folder: Path | None) -> None:
+    for body in bodies(model):
+        attributes = [attribute for node in body.node for attribute in node.attribute]
+        tensors = [tensor for each in attributes for tensor in ([each.t] if each.HasField("t") else each.tensors)]
+        for tensor in (*tensors, *getattr(body, "initializer", ())):
+            check_tensor(tensor, folder)
+
+
+def check_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
+    if tensor.data_type not in set(ir.DataType) - {ir.DataType.UNDEFINED} or min(tensor.dims, default=0) < 0:
+        raise InvalidModelError(f"tensor {tensor.name!r} has an unknown element type or a negative dim")
+    dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+    bits = 8 if dtype.is_string() else dtype.bitwidth
+    size = (count * bits + 7) // 8
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        _check_external(tensor, size, folder)
+        return
+    if tensor.HasField("raw_data"):
+        held, needed = len(tensor.raw_data), size
+    else:
+        held = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+        needed = size if bits in (2, 4) else count * (2 if dtype.numpy().kind == "c" else 1)
+    if held != needed:
+        raise InvalidModelError(f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}")
+
+
+def _check_external(tensor: onnx.TensorProto, size: int, folder: Path | None) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    subject = f"tensor {tensor.name!r} keeps its data in the external file {location!r}"
+    if folder is None:
+        raise InvalidModelError(f"{subject}; give the model by its path, or over HTTP as a zip with that file")
+    if not offset.isdecimal() or entries.get("length", "0") not in ("0", str(size)):
+        raise InvalidModelError(f"{subject}, with an offset or a length that does not fit the tensor")
+    try:
+        path = (folder / location).resolve()
+        if Path(location).is_absolute() or ".." in Path(location).parts or not path.is_relative_to(folder.resolve()):
+            raise InvalidModelError(f"{subject}, which leads out of the model's folder; copy it beside the model")
+        if not path.is_file():
+            raise InvalidModelError(f"{subject}, which is missing from the model's folder")
+        with path.open("rb"):
+            status = path.stat()
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise InvalidModelError(f"{subject}, which cannot be read: {error}") from error
+    if status.st_nlink > 1:
+        raise InvalidModelError(f"{subject}, a hard link that may lead out of the model's folder; copy it instead")
+    if status.st_size < int(offset) + size:
+        raise InvalidModelError(
+            f"{subject}, which is cut short or a Git LFS pointer: {status.st_size} of {int(offset) + size} bytes"
+        )
+
+
+def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Every initializer and tensor attribute, those of subgraphs and functions included."""
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (top, *top.subgraphs()):
+            yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+            for attribute in (attribute for node in graph for attribute in node.attributes.values()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield attribute.as_tensor()
+
+
+def _elements(tensor: ir.TensorProtocol) -> Array:
+    if isinstance(tensor, ir.ExternalTensor):
+        # A tensor keeps its file mapped and open for good. A copy lets go of both when the array is dropped.
+        where = (tensor.location, tensor.offset, tensor.length)
+        tensor = ir.ExternalTensor(*where, tensor.dtype, shape=tensor.shape, name="", base_dir=tensor.base_dir)
+    return np.asarray(tensor.numpy())
+
+
+class WeightPool:
+    """Gives equal tensors one weight, since exporters write a tied weight once for each use."""
+
+    def __init__(self) -> None:
+        self._by_tensor: dict[int, tuple[ir.TensorProtocol, Weight]] = {}
+        self._by_fingerprint: dict[Hashable, Weight] = {}
+        self._digests: dict[Weight, Hashable] = {}
+        self._by_digest: dict[Hashable, Weight] = {}
+
+    def weight(self, tensor: ir.TensorProtocol, name: str) -> Weight:
+        if id(tensor) not in self._by_tensor:
+            type_ = TensorType(tensor.dtype.numpy(), tuple(tensor.shape.numpy()))
+            weight = Weight.lazy(type_, partial(_elements, tensor), name)
+            stored = weight.small is None and not isinstance(tensor, ir.LazyTensor)
+            self._by_tensor[id(tensor)] = tensor, self._shared(weight) if stored else weight
+        return self._by_tensor[id(tensor)][1]
+
+    def _shared(self, weight: Weight) -> Weight:
+        start = weight.load().reshape(-1)[:_FINGERPRINT_ELEMENTS].tobytes()
+        first = self._by_fingerprint.setdefault((weight.type, start), weight)
+        if first is weight:
+            return weight
+        for each in (first, weight):
+            if each not in self._digests:
+                content = each.load().reshape(-1).view(np.uint8)
+                self._digests[each] = each.type, hashlib.sha256(content.data).digest()
+                self._by_digest.setdefault(self._digests[each], each)
+        return self._by_digest[self._digests[weight]]
