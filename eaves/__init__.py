@@ -14,7 +14,7 @@ from tensor_ir.errors import (
 
 if TYPE_CHECKING:
     from eaves.benchmark import Benchmark, bench
-    from eaves.bundle.read import load
+    from eaves.bundle.read import export_stablehlo, load
     from eaves.catalog import RuleInfo, TargetInfo, rules, targets
     from eaves.description import Description, describe
     from eaves.options import Options
@@ -42,6 +42,7 @@ __all__ = [
     "VerificationError",
     "bench",
     "describe",
+    "export_stablehlo",
     "load",
     "optimize",
     "rules",
@@ -51,7 +52,7 @@ __all__ = [
 # Each name is imported on first use: running a bundle needs neither egglog nor ONNX, and `--help` needs no JAX.
 _NAMES_BY_MODULE = {
     "eaves.benchmark": ("Benchmark", "bench"),
-    "eaves.bundle.read": ("load",),
+    "eaves.bundle.read": ("export_stablehlo", "load"),
     "eaves.catalog": ("RuleInfo", "TargetInfo", "rules", "targets"),
     "eaves.description": ("Description", "describe"),
     "eaves.options": ("Options",),

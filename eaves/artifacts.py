@@ -1,10 +1,9 @@
 """What each target builds from a graph."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir
 
@@ -17,9 +16,6 @@ from eaves.verification.samples import Run
 from egraph.search import Outcome
 from tensor_ir.errors import InvalidInputError
 
-if TYPE_CHECKING:
-    from lowering.program import Program
-
 
 class XlaArtifact:
     runs_on_reference_runtime = False
@@ -28,7 +24,7 @@ class XlaArtifact:
         from lowering.program import Program  # Target onnx does without JAX, which is slow to import.
 
         self.outcome, self.graph = outcome, outcome.graph
-        self.program: Program = Program(self.graph)
+        self.program = Program(self.graph)
         self.runtime = f"XLA on {self.program.device_kind}"
 
     @property
@@ -67,8 +63,3 @@ class OnnxArtifact:
 
 
 Artifact: TypeAlias = XlaArtifact | OnnxArtifact
-
-
-def count_onnx_ops(model: onnx_ir.Model) -> dict[str, int]:
-    """Nodes by op type, those of subgraphs included and constants aside."""
-    return dict(Counter(node.op_type for node in model.graph.all_nodes() if node.op_type != "Constant").most_common())

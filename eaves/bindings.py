@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir
 
+from eaves.onnx_facts import DeclaredDims, declared_dims, dims_text
 from eaves.options import Options
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
 from tensor_ir.feeds import as_input
@@ -56,23 +57,12 @@ def _arrays(option: str, given: Mapping[str, Any], declared: Mapping[str, onnx_i
     return arrays
 
 
-def _dims(value: onnx_ir.Value) -> list[int | str | None] | None:
-    """Sizes, names, and None for a dynamic dim with no name. Old exporters write those as -1."""
-    if value.shape is None:
-        return None
-    return [(dim if dim >= 0 else None) if isinstance(dim, int) else dim.value or None for dim in value.shape]
-
-
-def _shown(dims: list[int | str | None] | None) -> str:
-    return "unknown rank" if dims is None else f"[{','.join('?' if dim is None else str(dim) for dim in dims)}]"
-
-
 def _require_fit(option: str, value: onnx_ir.Value, shape: Shape) -> None:
-    dims = _dims(value)
+    dims = declared_dims(value)
     if dims is not None and (
         len(dims) != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(dims, shape, strict=True))
     ):
-        raise InvalidOptionError(f"{option}: input {value.name!r} is {_shown(dims)}, not {_shown(list(shape))}")
+        raise InvalidOptionError(f"{option}: input {value.name!r} is {dims_text(dims)}, not {dims_text(list(shape))}")
 
 
 def _xla_shapes(
@@ -85,10 +75,12 @@ def _xla_shapes(
     seen = {name: x.shape for name, x in {**samples, **constants}.items() if isinstance(x, np.ndarray)}
     said: dict[str, int | str] = {}
     for name, shape in (*seen.items(), *asked.items()):
-        said.update((a, b) for a, b in zip(_dims(declared[name]) or (), shape, strict=False) if isinstance(a, str))
+        said.update(
+            (a, b) for a, b in zip(declared_dims(declared[name]) or (), shape, strict=False) if isinstance(a, str)
+        )
     shapes, unsettled = dict(asked), {}
     for name, value in declared.items():
-        dims = _dims(value)
+        dims = declared_dims(value)
         if name in asked or name in constants or not isinstance(value.type, onnx_ir.TensorType):
             continue
         if name in seen:
@@ -105,8 +97,8 @@ def _xla_shapes(
     return shapes
 
 
-def _needs_shapes(unsettled: Mapping[str, list[int | str | None] | None]) -> str:
-    lines = [f"  {name}: {_shown(dims)}" for name, dims in unsettled.items()]
+def _needs_shapes(unsettled: Mapping[str, DeclaredDims]) -> str:
+    lines = [f"  {name}: {dims_text(dims)}" for name, dims in unsettled.items()]
     if len(lines) > _MAX_SHOWN:
         lines[_MAX_SHOWN:] = [f"  and {len(lines) - _MAX_SHOWN} more"]
     name, dims = next(iter(unsettled.items()))

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from eaves.artifacts import Artifact, OnnxArtifact, XlaArtifact, count_onnx_ops
+from eaves.artifacts import Artifact, OnnxArtifact, XlaArtifact
 from eaves.bindings import bind_inputs
 from eaves.formats.onnx.load import load_onnx
 from eaves.formats.onnx.reader import read_onnx
 from eaves.formats.onnx.write import onnx_costs, onnx_rules
+from eaves.onnx_facts import count_ops
 from eaves.options import Options
 from eaves.report import GraphSummary, Report, Verification, WeightSummary
 from eaves.result import Result
@@ -49,7 +50,7 @@ class Job:
         self._stages = Stages(progress)
         with self._stages.timed("read"):
             self.source = load_onnx(model)
-            self._source_ops = count_onnx_ops(self.source.model)
+            self._source_ops = count_ops(self.source.model)
             self.bindings = bind_inputs(self.source.model, options)
             self.graph = read_onnx(
                 self.source, input_shapes=self.bindings.shapes, constants=self.bindings.constants, portable=portable
@@ -106,7 +107,7 @@ class Job:
         before, after = (estimate(each, self._costs, self._sizes) for each in (self.graph, graph))
         ops = before.ops, after.ops
         if isinstance(artifact, OnnxArtifact):
-            ops = self._source_ops, count_onnx_ops(artifact.model)
+            ops = self._source_ops(artifact.model)
         return Report(
             target=self.options.target,
             inputs={name: str(type_) for name, type_ in graph.input_types.items()},

@@ -59,4 +59,4 @@ class Result:
             if suffix == ".eaves":
                 write_bundle(file, program, self.report)
             else:
-                file.write(self_contained(program, as_text=suffix == ".mlir"))
+                file.write(self_contained(program.graph, program.weight_values, as_text=suffix == ".mlir"))

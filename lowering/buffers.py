@@ -11,6 +11,8 @@ from tensor_ir.types import Array
 _ALIGNMENT = 64
 """XLA's CPU client adopts a buffer that is aligned to this, and copies any other."""
 
+_QUICKER_TO_COPY = 32 << 10
+
 
 def to_device(array: Array) -> jax.Array:
     """One copy, which nobody else can change and which keeps no file open."""
@@ -38,9 +40,9 @@ class _Owner:
 
 
 def take_from_device(result: jax.Array) -> Array:
-    """A result as an ordinary, writable array, with no copy. The caller must drop `result`.
+    """A result as an ordinary, writable array, with no copy if it is large. The caller must drop `result`.
 
     XLA gives each result of each run a buffer of its own, so writing to it changes nothing else.
     """
     view = np.asarray(result)
-    return np.asarray(_Owner(view)).view(view.dtype) if view.size else view.copy()
+    return view.copy() if view.nbytes <= _QUICKER_TO_COPY else np.asarray(_Owner(view)).view(view.dtype)

@@ -1,0 +1,61 @@
+"""Timing an optimized model beside the original."""
+
+from functools import partial
+from typing import Any
+
+from eaves.artifacts import OnnxArtifact
+from eaves.onnx_runtime import CannotRunError, Session
+from eaves.options import Options
+from eaves.pipeline import Job, Model
+from eaves.report import Record, Report
+from eaves.stages import Progress
+from eaves.timing import Timing, time_alternately
+from eaves.verification.samples import Run
+from tensor_ir.binding import symbols_in
+from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
+
+
+class Benchmark(Record):
+    timings: dict[str, Timing]
+    """`onnxruntime` is the original with all of that runtime's optimizations on, `plain_xla` a node-for-node
+    translation (not on target `onnx`), and `eaves` the result."""
+    speedups: dict[str, float]
+    """The result's speed over each of the others, by their medians."""
+    shapes: dict[str, list[int]]
+    """Of the inputs that were timed."""
+    notes: list[str]
+    report: Report
+
+
+def bench(
+    model: Model, target: str = "cpu", *, runs: int = 15, progress: Progress | None = None, **options: Any
+) -> Benchmark:
+    """Optimize a model as `optimize` does, then time the original and the result on the same inputs."""
+    if runs < 1:
+        raise InvalidOptionError(f"runs must be at least 1, not {runs}")
+    job = Job(model, Options.model_validate({"target": target, **options}), progress)
+    result = job.run()
+    if progress is not None:
+        progress("bench")
+    contenders: dict[str, Run] = {}
+    notes = []
+    try:
+        if isinstance(result.artifact, OnnxArtifact):
+            ours = result.artifact.open(optimized=True)
+        else:
+            ours, contenders["plain_xla"] = result.artifact.open(), job.build([]).open()
+        sample = job.verifier.sampler.samples(ours)[0]
+    except CannotRunError as error:
+        raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None
+    calls = {name: partial(run, sample.inputs) for name, run in {**contenders, "eaves": ours}.items()}
+    try:
+        original = partial(Session(job.source.runnable(), optimized=True), {**sample.inputs, **job.bindings.constants})
+        original()
+        calls = {"onnxruntime": original, **calls}
+    except CannotRunError as error:
+        notes.append(f"ONNX Runtime cannot run the original model: {error}")
+    if symbols_in(tuple(job.graph.input_types.values())) and not job.options.sample_inputs:
+        notes.append("Dynamic dims were timed at small generated sizes: pass sample_inputs for real ones")
+    timings = time_alternately(calls, runs)
+    speedups = {name: timing.median / timings["eaves"].median for name, timing in timings.items() if name != "eaves"}
+    return Benchmark(timings=timings, speedups=speedups, shapes=sample.shapes, notes=notes, report=result.report)

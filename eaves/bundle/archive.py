@@ -1,0 +1,128 @@
+"""Reading the parts of a bundle, which may be damaged or hostile. Nothing is extracted, unpickled or run."""
+
+import json
+import zipfile
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+from pydantic import ValidationError
+
+from eaves.bundle.manifest import FORMAT_VERSION, GRAPH, MANIFEST, Manifest
+from tensor_ir.binding import symbols_in
+from tensor_ir.dims import static
+from tensor_ir.errors import InvalidModelError
+from tensor_ir.graph import Graph
+from tensor_ir.ops.control import Opaque
+from tensor_ir.serialize import MalformedGraphError, decode_graph
+from tensor_ir.types import Array, TensorType
+
+_MAX_INFLATION = 20
+_ALWAYS_ALLOWED_BYTES = 64 << 20
+"""Eaves compresses nothing, but a bundle may have been zipped again."""
+
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+
+
+@contextmanager
+def open_bundle(path: Path) -> Iterator["Bundle"]:
+    try:
+        archive = zipfile.ZipFile(path)
+    except OSError as error:
+        raise InvalidModelError(f"cannot read {path}: {error.strerror or error}") from None
+    except _ZIP_ERRORS:
+        raise InvalidModelError(f"{path} {_why_not_a_zip(path)}") from None
+    with archive:
+        yield Bundle(archive, path)
+
+
+def _why_not_a_zip(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        return "is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the bundle itself: run `git lfs pull`"
+    if start.startswith(b"PK"):
+        return "is cut short or damaged: copy or build it again"
+    return "is not an Eaves bundle: make one with `eaves optimize MODEL OUT.eaves`"
+
+
+class Bundle:
+    def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
+        self._archive, self._path = archive, path
+        unpacked = sum(entry.file_size for entry in archive.infolist())
+        if unpacked > _ALWAYS_ALLOWED_BYTES + _MAX_INFLATION * path.stat().st_size:
+            raise self.damaged(f"it would unpack to {unpacked:,} bytes, over {_MAX_INFLATION} times its size")
+        self.manifest = self._manifest()
+        self._shard_ends = list(accumulate(shard.count for shard in self.manifest.weights))
+        self._shard: dict[str, Any] = {}
+
+    def damaged(self, cause: str) -> InvalidModelError:
+        return InvalidModelError(
+            f"the bundle {self._path} is damaged: {cause}. Copy it again, or build it again from its model"
+        )
+
+    def member(self, name: str) -> bytes:
+        try:
+            entry = self._archive.getinfo(name)
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise self.damaged(f"{name!r} is compressed by a method other than deflate")
+            with self._archive.open(entry) as file:
+                return file.read(entry.file_size)  # Never more than was declared; the checksum is tested at its end.
+        except KeyError:
+            raise self.damaged(f"{name!r} is missing") from None
+        except _ZIP_ERRORS as error:
+            raise self.damaged(f"{name!r} cannot be read ({error})") from None
+
+    def graph(self) -> Graph:
+        """Its large weights can be loaded only while the bundle is open, and are quickest to load in order."""
+        try:
+            graph = decode_graph(self._json(GRAPH), self._weight)
+        except MalformedGraphError as error:
+            raise InvalidModelError(
+                f"the graph in {self._path} cannot be read ({error}). Eaves {self.manifest.eaves_version} wrote it: "
+                "if that is newer than this one, upgrade; otherwise the file is damaged"
+            ) from None
+        nodes, inputs = graph.all_nodes(), tuple(graph.input_types.values())
+        tensors = all(isinstance(node.type, TensorType) for node in (*graph.inputs, *graph.outputs))
+        sized = symbols_in(tuple(node.op for node in nodes)) <= symbols_in(inputs)
+        if not tensors or not sized or any(isinstance(node.op, Opaque) for node in nodes):
+            raise self.damaged("its graph is not one that XLA can run")
+        return graph
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(self.member(name))
+        except (ValueError, RecursionError):
+            raise self.damaged(f"{name!r} is not JSON") from None
+
+    def _manifest(self) -> Manifest:
+        data = self._json(MANIFEST) if MANIFEST in self._archive.namelist() else None
+        if not isinstance(data, dict) or data.get("format") != "eaves":
+            raise InvalidModelError(f"{self._path} is a zip file, but not an Eaves bundle: it has no Eaves manifest")
+        version = data.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InvalidModelError(
+                f"{self._path} has bundle format {version}, and this Eaves reads up to {FORMAT_VERSION}: upgrade Eaves"
+            )
+        try:
+            return Manifest.model_validate(data)
+        except ValidationError as error:
+            raise self.damaged(f"its manifest has no valid {error.errors()[0]['loc'][0]!r}") from None
+
+    def _weight(self, position: int, type_: TensorType) -> Array:
+        try:
+            if str(position) not in self._shard:
+                self._shard = {}
+                file = self.manifest.weights[bisect_right(self._shard_ends, position)].file
+                self._shard = dict(safetensors.deserialize(self.member(file)))  # type: ignore[no-untyped-call]
+            return np.frombuffer(self._shard[str(position)]["data"], type_.dtype).reshape(static(type_.shape))
+        except (LookupError, ValueError, safetensors.SafetensorError) as error:
+            raise self.damaged(f"weight {position} is missing or is not {type_} ({error})") from None

@@ -1,0 +1,93 @@
+"""Executables that this user compiled on this machine, kept for the next process."""
+
+import hashlib
+import json
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+from jax.stages import Compiled, Lowered
+
+from eaves.files import replacing
+from lowering.compile import compile_lowered, lower
+from lowering.native import dump_executable, fingerprint, load_executable
+from tensor_ir.graph import Graph
+
+MAX_CACHE_BYTES = 1 << 30
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("EAVES_CACHE_DIR") or platformdirs.user_cache_dir("eaves"), "executables")
+
+
+def compile_cached(graph: Graph) -> Compiled:
+    lowered = lower(graph)
+    entry = _Entry(lowered)
+    if (stored := entry.read()) is not None:
+        return load_executable(stored, graph)
+    compiled = compile_lowered(lowered)
+    entry.write(dump_executable(compiled))
+    return compiled
+
+
+def executable_bytes(graph: Graph, compiled: Compiled) -> bytes:
+    """XLA never writes the same bytes twice, so the first that it wrote for this graph are kept and used again."""
+    entry = _Entry(lower(graph))
+    if (data := entry.read()) is None:
+        entry.write(data := dump_executable(compiled))
+    return data
+
+
+class _Entry:
+    """The key is the module that Eaves lowered just now, so a bundle cannot choose what is loaded.
+
+    The cache only saves time: one that is unusable, full or damaged is passed over.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        # Arguments that go unused are not in the module, so the signature is part of the key.
+        identity = [fingerprint(), os.environ.get("XLA_FLAGS"), str(lowered.in_avals), lowered.as_text()]
+        folder = _private_folder()
+        self._path = folder and folder / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+    def read(self) -> bytes | None:
+        if self._path is not None:
+            with suppress(OSError):
+                stored = self._path.read_bytes()
+                digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+                if hashlib.sha256(data).digest() == digest:
+                    os.utime(self._path)
+                    return data
+        return None
+
+    def write(self, data: bytes) -> None:
+        if self._path is not None:
+            with suppress(OSError):
+                with replacing(self._path) as file:
+                    file.write(hashlib.sha256(data).digest() + data)
+                _trim(self._path.parent)
+
+
+def _private_folder() -> Path | None:
+    """Whoever can write to the cache can run code as this user."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return None if shared else folder
+
+
+def _trim(folder: Path) -> None:
+    """Drop the least recently used entries beyond the limit."""
+    total = 0
+    for status, path in sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda pair: -pair[0].st_mtime):
+        total += status.st_size
+        if total > MAX_CACHE_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""Writing a bundle."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+import numpy as np
+import safetensors.numpy
+
+import eaves
+from eaves.bundle.cache import executable_bytes
+from eaves.bundle.manifest import EXECUTABLE, GRAPH, MANIFEST, STABLEHLO, Manifest, Shard
+from eaves.report import Report
+from lowering.native import fingerprint
+from lowering.program import Program
+from lowering.stablehlo import with_weights_as_arguments
+from tensor_ir.errors import UnsupportedModelError
+from tensor_ir.serialize import encode_graph
+from tensor_ir.types import BFLOAT16, Array
+from tensor_ir.weights import Weight
+
+SHARD_BYTES = 32 << 20
+"""Weights are written and read a shard at a time, which bounds the memory that this takes."""
+
+
+def write_bundle(file: BinaryIO, program: Program, report: Report) -> None:
+    data, weights = encode_graph(program.graph)
+    shards = {f"weights/{number:05}.safetensors": span for number, span in enumerate(_spans(weights))}
+    manifest = Manifest(
+        eaves_version=eaves.__version__,
+        target=report.target,
+        inputs=report.inputs,
+        outputs=report.outputs,
+        weights=[Shard(file=name, count=len(span)) for name, span in shards.items()],
+        executable=None if program.polymorphic else fingerprint(),
+        report=report.without_timings().model_dump(mode="json"),
+    )
+    with zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, content: str | bytes) -> None:
+            entry = zipfile.ZipInfo(name)  # With no date, equal content gives equal bytes.
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, content)
+
+        add(MANIFEST, manifest.model_dump_json(indent=1))
+        add(GRAPH, json.dumps(data, separators=(",", ":"), allow_nan=False))
+        for name, span in shards.items():
+            add(name, safetensors.numpy.save({str(i): _storable(program.weight_values(weights[i])) for i in span}))
+        with suppress(UnsupportedModelError):  # The graph can keep dims dynamic that StableHLO cannot.
+            add(STABLEHLO, with_weights_as_arguments(program.graph))
+        if manifest.executable is not None:
+            add(EXECUTABLE, executable_bytes(program.graph, program.executables[0].compiled))
+
+
+def _spans(weights: Sequence[Weight]) -> Iterator[range]:
+    start = size = 0
+    for position, weight in enumerate(weights):
+        if size and size + weight.type.nbytes > SHARD_BYTES:
+            yield range(start, position)
+            start, size = position, 0
+        size += weight.type.nbytes
+    if weights:
+        yield range(start, len(weights))
+
+
+def _storable(array: Array) -> Array:
+    """A type that safetensors may lack is stored as its bytes; the graph knows the real one."""
+    array = np.asarray(array, order="C")
+    known = array.dtype == BFLOAT16 or (array.dtype.isbuiltin == 1 and array.dtype.kind != "c")
+    return array if known else array.reshape(-1).view(np.uint8)

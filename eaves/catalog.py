@@ -1,0 +1,42 @@
+"""The rules and the targets that this installation has."""
+
+from eaves.options import SUFFIXES
+from eaves.report import Record
+
+
+class RuleInfo(Record):
+    name: str
+    family: str
+    identity: str
+    exact: bool
+    """Whether it keeps every bit of the result."""
+
+
+class TargetInfo(Record):
+    name: str
+    description: str
+    profile: str | None
+    """The built-in device profile that it is costed with."""
+    formats: list[str]
+    """The suffixes that its result can be saved under."""
+
+
+def rules() -> list[RuleInfo]:
+    from egraph.rules import RULES
+
+    return [RuleInfo(name=rule.name, family=rule.family, identity=rule.identity, exact=rule.exact) for rule in RULES]
+
+
+def targets() -> list[TargetInfo]:
+    from egraph.cost.profile import builtin_profiles
+
+    cpu = builtin_profiles()["cpu"]
+    return [
+        TargetInfo(name="cpu", description=cpu.description, profile=cpu.name, formats=list(SUFFIXES["cpu"])),
+        TargetInfo(
+            name="onnx",
+            description="Portable ONNX, costed for ONNX Runtime",
+            profile=None,
+            formats=list(SUFFIXES["onnx"]),
+        ),
+    ]

@@ -1,0 +1,78 @@
+"""What is in a model file or a bundle, found without optimizing or running it."""
+
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from eaves.bundle.archive import open_bundle
+from eaves.report import Record
+from tensor_ir.ops.leaves import Constant, Parameter
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+
+class Description(Record):
+    format: Literal["onnx", "eaves"]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    nodes: int
+    """Constants are not counted."""
+    ops: dict[str, int]
+    weight_bytes: int
+    details: dict[str, str]
+    """Versions, the producer and the like."""
+    report: dict[str, Any] | None = None
+    """A bundle's report, as the Eaves that built it wrote it."""
+
+
+def describe(path: str | PathLike[str]) -> Description:
+    path = Path(path)
+    return _bundle(path) if path.suffix.lower() == ".eaves" else _onnx(path)
+
+
+def _bundle(path: Path) -> Description:
+    with open_bundle(path) as bundle:
+        graph, manifest = bundle.graph(), bundle.manifest
+    ops = Counter(node.op.name for node in graph.all_nodes() if not isinstance(node.op, Constant | Parameter))
+    native = manifest.executable
+    return Description(
+        format="eaves",
+        inputs=manifest.inputs,
+        outputs=manifest.outputs,
+        nodes=ops.total(),
+        ops=dict(ops.most_common()),
+        weight_bytes=sum(weight.type.nbytes for weight in {*graph.weights(), *graph.defaults.values()}),
+        details={
+            "format version": str(manifest.format_version),
+            "producer": f"Eaves {manifest.eaves_version}",
+            "target": manifest.target,
+            "executable": f"JAX {native.get('jax')} on {native.get('platform')}" if native else "none",
+        },
+        report=manifest.report,
+    )
+
+
+def _onnx(path: Path) -> Description:
+    # Describing a bundle needs no ONNX.
+    from eaves.formats.onnx.load import load_onnx
+    from eaves.onnx_facts import count_ops, type_text, weight_bytes
+
+    model: onnx_ir.Model = load_onnx(path).model
+    ops = count_ops(model)
+    # Before IR version 4, every weight had to be listed as an input.
+    inputs = [value for value in model.graph.inputs if model.ir_version >= 4 or not value.is_initializer()]
+    return Description(
+        format="onnx",
+        inputs={str(value.name): type_text(value) for value in inputs},
+        outputs={str(value.name): type_text(value) for value in model.graph.outputs},
+        nodes=sum(ops.values()),
+        ops=ops,
+        weight_bytes=weight_bytes(model),
+        details={
+            "IR version": str(model.ir_version),
+            "opsets": ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
+            "producer": f"{model.producer_name or ''} {model.producer_version or ''}".strip() or "unknown",
+        },
+    )
