@@ -50,6 +50,7 @@ JAX_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": _in_float32(lax.logistic),
     "gelu": _in_float32(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))),
     "gelu_tanh": _in_float32(lambda x: jax.nn.gelu(x, approximate=True)),
+    "zero_if_nan": lambda x: lax.select(lax.ne(x, x), jnp.zeros_like(x), x),
     "is_nan": lambda x: lax.ne(x, x),
     "mod": jnp.mod,
     "pow": _power,

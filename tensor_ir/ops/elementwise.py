@@ -66,6 +66,7 @@ FUNCTIONS: dict[str, Function] = {
         name: Function(1, getattr(np, name), 80)
         for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
     },
+    "zero_if_nan": Function(1, lambda x: np.where(np.isnan(x), 0, x), 2),
     "is_nan": Function(1, np.isnan, predicate=True),
     "add": Function(2, np.add, commutative=True),
     "sub": Function(2, np.subtract),

@@ -1,12 +1,24 @@
 """The complete op table. An op registers itself when its module is imported, so every module is listed here."""
 
-from tensor_ir.ops import composite, control, dot, elementwise, indexing, leaves, movement, reduction, window
+from tensor_ir.ops import (
+    composite,
+    control,
+    conv_forms,
+    dot,
+    elementwise,
+    indexing,
+    leaves,
+    movement,
+    reduction,
+    window,
+)
 from tensor_ir.ops.base import OP_TABLE
 
 __all__ = [
     "OP_TABLE",
     "composite",
     "control",
+    "conv_forms",
     "dot",
     "elementwise",
     "indexing",

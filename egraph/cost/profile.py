@@ -1,0 +1,80 @@
+"""Device profiles: the figures of the roofline, in a TOML file."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
+
+from tensor_ir.errors import InvalidOptionError
+
+_BUILTIN_FOLDER = Path(__file__).with_name("profiles")
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Bandwidths(_Table):
+    cache: PositiveFloat
+    memory: PositiveFloat
+    transpose: PositiveFloat
+
+
+class Peaks(_Table):
+    dot: PositiveFloat
+    conv: PositiveFloat
+    grouped_conv: PositiveFloat
+    shifted_sum: PositiveFloat
+    pool: PositiveFloat
+    elementwise: PositiveFloat
+    reduce: PositiveFloat
+
+
+class HalfPeaks(_Table):
+    dot_rows: NonNegativeFloat
+    dot_columns: NonNegativeFloat
+    dot_depth: NonNegativeFloat
+    conv_rows: NonNegativeFloat
+    conv_depth: NonNegativeFloat
+
+
+class Slowdowns(_Table):
+    float32: PositiveFloat
+    float64: PositiveFloat
+    float16: PositiveFloat
+    bfloat16: PositiveFloat
+    other: PositiveFloat
+
+
+class Profile(_Table):
+    format: Literal[1]
+    name: str
+    description: str = ""
+    platform: Literal["cpu"]
+    launch_seconds: NonNegativeFloat
+    cache_bytes: NonNegativeFloat
+    bytes_per_second: Bandwidths
+    flops_per_second: Peaks
+    half_peak: HalfPeaks
+    dtype_slowdown: Slowdowns
+
+
+def _read(path: Path) -> Profile:
+    try:
+        return Profile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise InvalidOptionError(f"profile {str(path)!r} is not valid: {problems}") from error
+    except (OSError, ValueError) as error:
+        raise InvalidOptionError(f"profile {str(path)!r} cannot be read as UTF-8 TOML: {error}") from error
+
+
+@cache
+def builtin_profiles() -> dict[str, Profile]:
+    return {path.stem: _read(path) for path in sorted(_BUILTIN_FOLDER.glob("*.toml"))}
+
+
+def load_profile(name_or_path: str | Path) -> Profile:
+    return builtin_profiles().get(str(name_or_path)) or _read(Path(name_or_path))

@@ -1,0 +1,26 @@
+"""The one module that talks to egglog. Rows go in and out in bulk: a command per node is ten times slower."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from egglog import bindings
+
+
+class Engine:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._egraph = bindings.EGraph(fact_directory=scratch)
+
+    def run(self, commands: Iterable[str]) -> None:
+        # One form at a time, since egglog 13's parser is quadratic in its text.
+        for command in commands:
+            self._egraph.run_program(*self._egraph.parse_program(command))
+
+    def insert(self, table: str, rows: Iterable[Sequence[int]]) -> None:
+        (self._scratch / "rows").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+        self.run([f'(input {table} "rows")'])
+
+    def read(self, table: str) -> list[tuple[int, ...]]:
+        """The rows of a relation over integers, sorted: egglog's own order differs between versions."""
+        (output,) = self._egraph.run_program(*self._egraph.parse_program(f"(print-function {table} :mode csv)"))
+        return sorted(tuple(map(int, line.split(",")[1:-1])) for line in str(output).splitlines() if line)

@@ -1,0 +1,25 @@
+"""Every rule, a file per theme. docs/extending.md says how to add one."""
+
+import difflib
+from collections.abc import Iterable
+
+from egraph.rule import Rule
+from egraph.rules import algorithm, dot_shape, layout, merge, recognize, reshape, scales, simplify, slices, transpose
+from tensor_ir.errors import InvalidOptionError
+
+_MODULES = (transpose, reshape, dot_shape, simplify, slices, scales, merge, recognize, layout, algorithm)
+
+RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.FAMILY.rules)
+
+
+def select_rules(exact: bool = False, skip: Iterable[str] = ()) -> list[Rule]:
+    """The rules, or the bit-exact ones, less those whose name or family is in `skip`."""
+    skipped, families = set(skip), list(dict.fromkeys(rule.family for rule in RULES))
+    known = [*families, *(rule.name for rule in RULES)]
+    for name in sorted(skipped.difference(known)):
+        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+        raise InvalidOptionError(
+            f"skip_rules: no rule or family is called {name!r}.{hint} "
+            f"The families are {', '.join(families)}; `eaves rules` lists the rules."
+        )
+    return [rule for rule in RULES if (rule.exact or not exact) and not skipped & {rule.name, rule.family}]

@@ -1,0 +1,77 @@
+"""Products that read one input become one wide product, of which each takes a slice."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from egraph.rule import Family, Stage
+from egraph.rules.constants import compact
+from egraph.rules.shapes import wide_axes
+from egraph.sketch import Sketch
+from tensor_ir import build
+from tensor_ir.dims import Dim
+from tensor_ir.graph import Node
+from tensor_ir.ops.dot import Dot
+
+FAMILY = Family("fusion", Stage.SCHEDULE)
+
+
+def _projections(s: Sketch) -> Node:
+    x = s.x("a b 3")
+    query = build.add(s.dot("abk,kj->abj", x, s.w("3 4")), s.w("4"))
+    key, value = s.dot("abk,kj->abj", x, s.w("3 2")), build.add(s.dot("abk,jk->abj", x, s.w("2 3")), s.w("2"))
+    return build.concat([value, query, key], 2)
+
+
+def _different_sums(s: Sketch) -> Node:
+    x = s.x("3 3")
+    return build.add(s.dot("ik,kj->ij", x, s.w("3 4")), s.dot("ki,kj->ij", x, s.w("3 4")))
+
+
+def _pieces(whole: Node, axis: int, parts: Sequence[Node]) -> list[Node]:
+    start: Dim = 0
+    pieces = []
+    for part in parts:
+        pieces.append(build.slice_axis(whole, axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    return pieces
+
+
+@FAMILY.rule(
+    "product@(dot:op x #weight)",
+    "(add product@(dot:op x #weight) #bias)",
+    grouped_by="x",
+    exact=False,
+    fires=_projections,
+    holds_back=_different_sums,
+)
+def merge_sibling_dots(matches: Sequence[Mapping[str, Any]]) -> list[tuple[Node, Node]]:
+    """dot(x, a) + p, dot(x, b) + q = the slices of dot(x, concat(a, b)) + concat(p, q)"""
+    siblings: dict[Dot, dict[Node, Node]] = defaultdict(dict)
+    biased: dict[Node, tuple[Node, Node]] = {}
+    for match in matches:
+        op, product = match["op"], match["product"]
+        if len(op.columns) != 1:
+            continue
+        labels = (*op.batch, *op.summed, *op.columns)
+        siblings[Dot(op.left, labels, op.rank)][product] = build.transpose(match["weight"], map(op.right.index, labels))
+        if "bias" in match and wide_axes(compact(match["bias"]).shape) == list(op.columns):
+            biased.setdefault(product, (match["root"], compact(match["bias"])))
+    equal: list[tuple[Node, Node]] = []
+    for op, weights in siblings.items():
+        if len(weights) < 2:
+            continue
+        products, (axis,) = list(weights), op.columns
+        whole = build.apply(op, matches[0]["x"], build.concat(list(weights.values()), len(op.right) - 1))
+        equal += zip(products, _pieces(whole, axis, products), strict=True)
+        if any(product in biased for product in products):
+            roots, biases = zip(
+                *(biased.get(product) or _zero_bias(product, axis) for product in products), strict=True
+            )
+            equal += zip(roots, _pieces(build.add(whole, build.concat(biases, axis)), axis, products), strict=True)
+    return equal
+
+
+def _zero_bias(product: Node, axis: int) -> tuple[Node, Node]:
+    shape = [dim if each == axis else 1 for each, dim in enumerate(product.shape)]
+    return product, build.full(shape, 0, product.dtype)

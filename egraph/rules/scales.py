@@ -1,0 +1,153 @@
+"""Scales and biases travel toward the nearest weight and fold into it. A batch norm is a scale and a bias."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from egraph.rule import Family, Stage
+from egraph.rules.constants import compact, is_moderate, uniform
+from egraph.rules.shapes import wide_axes
+from tensor_ir import build
+from tensor_ir.build import add, mul
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Node
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.movement import Pad
+from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.types import FLOAT16
+
+FAMILY = Family("fusion", Stage.ALGEBRA)
+
+
+def _scaled(weight: Node, labels: Sequence[int | None], scale: Node, scale_labels: Sequence[int]) -> Node | None:
+    """The weight times a scale, with axes matched by label. None if the scale varies along an axis that it lacks."""
+    scale = compact(scale)
+    varying = [scale_labels[axis] for axis in wide_axes(scale.shape)]
+    if not all(label in labels for label in varying) or not is_moderate(scale):
+        return None
+    scale = build.reshape(scale, (dim for dim in scale.shape if dim != 1))
+    scale = build.transpose(scale, (varying.index(label) for label in labels if label in varying))
+    shape = (dim if label in varying else 1 for label, dim in zip(labels, weight.shape, strict=True))
+    return mul(weight, build.reshape(scale, shape))
+
+
+def _with_operand(op: Dot, operands: Sequence[Node], position: int, operand: Node) -> Node:
+    return build.apply(op, *operands[:position], operand, *operands[position + 1 :])
+
+
+@FAMILY.rule(
+    "(mul (dot:op *operands #weight) #scale)",
+    exact=False,
+    fires=lambda s: mul(s.dot("ik,jk->ij", s.x("i 3"), s.w("3 3")), s.w("3")),
+    holds_back=lambda s: mul(s.dot("ik,kj->ij", s.x("i 3", FLOAT16), s.w("3 4", FLOAT16)), 48),
+)
+def scale_after_dot(op: Dot, operands: Sequence[Node], position: int, weight: Node, scale: Node) -> Node | None:
+    """dot(x, w) * c = dot(x, w * c), where c varies only along axes that come from w"""
+    scaled = _scaled(weight, (op.left, op.right)[position], scale, range(op.rank))
+    return scaled and _with_operand(op, operands, position, scaled)
+
+
+@FAMILY.rule(
+    "(dot:op (mul x #scale) #weight)",
+    exact=False,
+    fires=lambda s: s.dot("ik,jk->ij", mul(s.x("i 3"), s.w("3")), s.w("3 3")),
+    holds_back=lambda s: s.dot("ik,kj->ij", mul(s.x("3 3"), s.w("3 1")), s.w("3 3")),
+)
+def scale_before_dot(op: Dot, x: Node, scale: Node, weight: Node) -> Node | None:
+    """dot(x * c, w) = dot(x, c * w), where c varies only along axes that w shares, as a norm's weight does"""
+    scaled = _scaled(weight, op.right, scale, op.left)
+    return scaled and build.apply(op, x, scaled)
+
+
+@FAMILY.rule(
+    "(mul (conv:op x #kernel) #scale)",
+    exact=False,
+    fires=lambda s: mul(s.conv(s.x("b 4 5"), s.w("4 2 2"), Sweep(2), groups=2), s.w("4 1")),
+    holds_back=lambda s: mul(s.conv(s.x("b 4 5"), s.w("4 4 2"), Sweep(2)), s.w("4")),
+)
+def scale_after_conv(op: Conv, x: Node, kernel: Node, scale: Node) -> Node | None:
+    """conv(x, k) * c = conv(x, k * c), where c varies only by channel"""
+    labels = [op.layout[1] if axis == op.kernel_layout[0] else None for axis in range(kernel.rank)]
+    scaled = _scaled(kernel, labels, scale, range(x.rank))
+    return scaled and build.apply(op, x, scaled)
+
+
+@FAMILY.rule(
+    "(mul (add y@(dot|conv a #weight) #bias) #scale)",
+    exact=False,
+    fires=lambda s: mul(add(s.dot("ik,kj->ij", s.x("i 3"), s.w("3 4")), s.w("4")), s.w("4")),
+    holds_back=lambda s: mul(add(s.dot("ik,kj->ij", s.x("i 3"), s.w("3 4")), -3e38), 2),
+)
+def scale_before_bias(y: Node, bias: Node, scale: Node) -> Node | None:
+    """(y + b) * c = y * c + b * c, where y has a weight to take the scale"""
+    return add(mul(y, scale), mul(bias, scale)) if is_moderate(bias) and is_moderate(scale) else None
+
+
+@FAMILY.rule(
+    "(add (add y@(dot|conv a #weight) #first) #second)",
+    exact=False,
+    fires=lambda s: add(add(s.dot("ik,kj->ij", s.x("i 3"), s.w("3 4")), s.w("4")), s.w("4")),
+    holds_back=lambda s: add(add(s.dot("ik,kj->ij", s.x("i 3"), s.w("3 4")), 1e9), -1e9),
+)
+def fold_biases(y: Node, first: Node, second: Node) -> Node | None:
+    """(y + a) + b = y + (a + b), after a weight only: elsewhere b may be an epsilon that a would swallow"""
+    return add(y, add(first, second)) if is_moderate(first) and is_moderate(second) else None
+
+
+@FAMILY.rule(
+    "(mul (mul x #scale) y)",
+    exact=False,
+    fires=lambda s: mul(mul(mul(s.x("a 3"), s.w("3")), s.x("a 3")), 0.5),
+    holds_back=lambda s: mul(mul(s.x("a", FLOAT16), 0.001), s.x("a", FLOAT16)),
+)
+def gather_scales(x: Node, scale: Node, y: Node) -> Node | None:
+    """(x * c) * y = (x * y) * c, and x * (c * y) where y is a constant too"""
+    if not is_moderate(scale):
+        return None
+    if compact_weight(y) is None:
+        return mul(mul(x, y), scale)
+    return mul(x, both) if is_moderate(y) and is_moderate(both := mul(scale, y)) else None
+
+
+@FAMILY.rule(
+    "(dot:op *operands (mul x #scale))",
+    exact=False,
+    fires=lambda s: s.dot("ik,jk->ij", s.x("i k"), mul(s.x("j k"), 0.35)),
+    holds_back=lambda s: s.dot("ik,jk->ij", s.x("i 3"), mul(s.x("j 3"), s.w("3"))),
+)
+def scalar_out_of_dot(op: Dot, operands: Sequence[Node], position: int, x: Node, scale: Node) -> Node | None:
+    """dot(a, b * c) = dot(a, b) * c, where c is one number"""
+    number = uniform(scale)
+    if number is None or not is_moderate(scale):
+        return None
+    return mul(_with_operand(op, operands, position, x), number)
+
+
+@FAMILY.rule(
+    "(mul (dot:op a b) #scale)",
+    exact=False,
+    fires=lambda s: mul(s.dot("ik,jk->ij", s.x("i k"), s.x("j k")), 0.125),
+    holds_back=lambda s: mul(s.dot("ik,jk->ij", s.x("i k"), s.x("3 k")), s.w("3")),
+)
+def scalar_into_dot(op: Dot, a: Node, b: Node, scale: Node) -> Node | None:
+    """dot(a, b) * c = dot(a * c, b), where c is one number"""
+    number = uniform(scale)
+    if number is None or not is_moderate(scale) or compact_weight(b) is not None:
+        return None
+    return build.apply(op, mul(a, number), b)
+
+
+@FAMILY.rule(
+    "(conv:op (pad:border x #fill) kernel)",
+    exact=False,
+    fires=lambda s: s.conv(build.pad(s.x("b c 5"), (0, 0, 1), (0, 0, 2)), s.x("o c 3"), Sweep(3, 2, 1)),
+    holds_back=lambda s: s.conv(build.pad(s.x("b c 5"), (0, 0, 1), (0, 0, 2), 1), s.x("o c 3"), Sweep(3)),
+)
+def pad_into_conv(op: Conv, border: Pad, x: Node, fill: Node, kernel: Node) -> Node | None:
+    """conv(pad(x, 0), k) = conv'(x, k), where only spatial axes are padded"""
+    if uniform(fill) != 0 or op.spread or any((border.low[a], border.high[a]) != (0, 0) for a in op.layout[:2]):
+        return None
+    sweeps = tuple(
+        replace(sweep, low=sweep.low + border.low[axis], high=sweep.high + border.high[axis])
+        for sweep, axis in zip(op.sweeps, op.layout[2:], strict=True)
+    )
+    return build.apply(replace(op, sweeps=sweeps), x, kernel)

@@ -1,0 +1,139 @@
+"""Transposes cancel, move both ways through whatever treats all axes alike, and vanish into products."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
+from egraph.rule import Family
+from egraph.rules.shapes import inverse, permute, transposed_op
+from tensor_ir import build
+from tensor_ir.build import transpose
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import Op
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.movement import Pad, Transpose
+from tensor_ir.ops.window import Conv, Sweep
+
+FAMILY = Family("transpose")
+_AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
+
+
+def _transposed(op: Op, operands: Sequence[Node], perm: Sequence[int]) -> list[Node]:
+    if isinstance(op, Pad):
+        return [transpose(operands[0], perm), operands[1]]
+    return [transpose(operand, perm) for operand in operands]
+
+
+def _is_axis_blind(op: Op) -> bool:
+    return bool(getattr(op, "pointwise", True))
+
+
+@FAMILY.rule(
+    "(transpose:outer (transpose:inner x))",
+    exact=True,
+    fires=lambda s: transpose(transpose(s.x("a b c"), (1, 2, 0)), (0, 2, 1)),
+)
+def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
+    """transpose(transpose(x, p), q) = transpose(x, p[q]), which is x where they cancel"""
+    return transpose(x, permute(inner.perm, outer.perm))
+
+
+@FAMILY.rule(
+    f"({_AXIS_BLIND}:op *operands (transpose:move x))",
+    exact=True,
+    fires=lambda s: build.reduce("max", build.sub(s.x("b c a"), transpose(s.x("a b c"), (1, 2, 0))), [0]),
+)
+def sink_transpose(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
+    """f(transpose(x, p), y) = transpose(f'(x, transpose(y, p^-1)), p)"""
+    if not _is_axis_blind(op):
+        return None
+    back = inverse(move.perm)
+    moved = _transposed(op, operands, back)
+    moved[position] = x
+    return transpose(transposed_op(op, moved, back), move.perm)
+
+
+@FAMILY.rule(
+    f"(transpose:move ({_AXIS_BLIND}|broadcast:op *operands))",
+    exact=True,
+    fires=lambda s: transpose(
+        build.pad(build.concat([s.x("a b c"), s.x("a d c")], 1), (1, 0, 2), (0, 3, 0)), (1, 2, 0)
+    ),
+)
+def hoist_transpose(move: Transpose, op: Op, operands: Sequence[Node]) -> Node | None:
+    """transpose(f(x, y), p) = f'(transpose(x, p), transpose(y, p))"""
+    return transposed_op(op, _transposed(op, operands, move.perm), move.perm) if _is_axis_blind(op) else None
+
+
+def in_natural_order(op: Dot, a: Node, b: Node) -> Node:
+    """The product as a matrix kernel orders it, transposed to what `op` asks for."""
+    order = natural_order(op)
+    return transpose(build.apply(Dot.of(op.left, op.right, order), a, b), inverse(order))
+
+
+@FAMILY.rule(
+    "(dot:op *operands (transpose:move x))",
+    exact=False,
+    fires=lambda s: s.dot("bik,bkj->bij", s.x("b i k"), transpose(s.x("b j k"), (0, 2, 1))),
+    holds_back=lambda s: s.dot("bik,bkj->bij", s.x("2 3 4"), transpose(s.x("4 2 5"), (1, 0, 2))),
+)
+def transpose_into_dot(op: Dot, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
+    """dot(transpose(x), y) = dot'(x, y), where x still is a batch of matrices"""
+    labels, sides = [op.left, op.right], list(operands)
+    labels[position], sides[position] = permute(labels[position], inverse(move.perm)), x
+    op = Dot.of(labels[0], labels[1], range(op.rank))
+    if not all(operand_is_direct(op, own, side.shape) for own, side in zip((op.left, op.right), sides, strict=True)):
+        return None
+    product = build.apply(op, *sides)
+    return product if result_is_direct(op, product.shape) else in_natural_order(op, *sides)
+
+
+@FAMILY.rule(
+    "(transpose:move (dot:op a b))",
+    exact=False,
+    fires=lambda s: transpose(s.dot("bik,bkj->bij", s.x("b i k"), s.x("b k j")), (0, 2, 1)),
+    holds_back=lambda s: transpose(s.dot("bik,bkj->bij", s.x("2 3 4"), s.x("2 4 5")), (1, 0, 2)),
+)
+def transpose_out_of_dot(root: Node, move: Transpose, op: Dot, a: Node, b: Node) -> Node | None:
+    """transpose(dot(a, b)) = dot'(a, b), where that only swaps the matrices' roles"""
+    swapped = Dot.of(op.left, op.right, move.perm)
+    natural = list(move.perm) == natural_order(op)
+    return build.apply(swapped, a, b) if natural or result_is_direct(swapped, root.shape) else None
+
+
+@FAMILY.rule(
+    "(dot:op a b)",
+    exact=False,
+    fires=lambda s: s.dot("ibk,jbk->ijb", s.x("3 2 4"), s.x("5 2 4")),
+    holds_back=lambda s: s.dot("bik,bjk->bij", s.x("b i k"), s.x("b j k")),
+)
+def expose_dot_transposes(root: Node, op: Dot, a: Node, b: Node) -> Node | None:
+    """dot(a, b) = transpose(matmul(transpose(a), transpose(b))), so that the copies which it hides can cancel"""
+    direct = operand_is_direct(op, op.left, a.shape) and operand_is_direct(op, op.right, b.shape)
+    if direct and result_is_direct(op, root.shape):
+        return None
+    left, right = (*op.batch, *op.rows, *op.summed), (*op.batch, *op.summed, *op.columns)
+    a, b = transpose(a, map(op.left.index, left)), transpose(b, map(op.right.index, right))
+    return in_natural_order(Dot.of(left, right, range(op.rank)), a, b)
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+@FAMILY.rule(
+    "(conv:op (transpose:move x) kernel)",
+    exact=False,
+    fires=lambda s: s.conv(transpose(s.x("b 5 6 c"), (0, 3, 1, 2)), s.x("o c 2 3"), Sweep(2), Sweep(3, 2, 1)),
+    holds_back=lambda s: s.conv(transpose(s.x("b c 5 6"), (0, 1, 3, 2)), s.x("o c 2 3"), Sweep(2), Sweep(3)),
+)
+def transpose_into_conv(op: Conv, move: Transpose, x: Node, kernel: Node) -> Node | None:
+    """conv(transpose(x, p), k) = transpose(conv'(x, k), p), where x has its channels first or last"""
+    layout = permute(move.perm, op.layout)
+    if layout not in (channels_first(x.rank), channels_last(x.rank)):
+        return None
+    return transpose(build.apply(replace(op, layout=layout), x, kernel), move.perm)

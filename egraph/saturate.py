@@ -1,0 +1,171 @@
+"""Equality saturation. In each round egglog finds the new matches, the rules answer them, and egglog takes the
+answers in and restores congruence.
+
+Right sides are built in Python because they need shape algebra over symbolic dims, and fold weights.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from egraph import query
+from egraph.engine import Engine
+from egraph.facts import Facts
+from egraph.rule import Rule
+from egraph.terms import Terms
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Graph, Node, origin
+
+MAX_ROUNDS = 100
+MAX_GROWTH = 25
+"""E-nodes for each node of the input, beyond `FREE_NODES`."""
+FREE_NODES = 4000
+_MAX_ARITY = 64
+"""Wider ops stay out of egglog's tables, and so out of every rule's reach."""
+
+
+@dataclass(frozen=True)
+class Saturated:
+    terms: Terms
+    stop_reason: str
+    """ "saturated", "node limit" or "round limit"."""
+
+
+def saturate(graph: Graph, rules: Sequence[Rule], equal: Iterable[tuple[Node, Node]] = ()) -> Saturated:
+    """Saturate a graph, starting from the pairs of values that are known to be `equal`."""
+    with tempfile.TemporaryDirectory(prefix="eaves-") as scratch:
+        run = _Run(Engine(Path(scratch)), graph, rules)
+        for value, same in equal:
+            run.equate(value, same, "fold-constants")
+        return Saturated(run.terms, run.until_done())
+
+
+class _Run:
+    def __init__(self, engine: Engine, graph: Graph, rules: Sequence[Rule]) -> None:
+        self.terms = Terms()
+        self._engine = engine
+        self._facts = Facts(graph)
+        self._node_limit = FREE_NODES + MAX_GROWTH * len(graph.nodes)
+        self._loaded = 0
+        self._unions: list[tuple[int, int]] = []
+        self._answered: set[tuple[Any, ...]] = set()
+        self._declared: set[tuple[str, int]] = set()
+        self._outboxes: set[str] = set()
+        self._queries: list[tuple[Rule, query.Query]] = []
+        engine.run([*query.PRELUDE, *query.declare_outbox(query.MERGED, 2), query.REPORT_MERGES])
+        for node in graph.nodes:
+            self.terms.add(node)
+        self._waiting = [
+            (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id))
+            for rule in rules
+            for term in rule.terms
+        ]
+        self._operand_kinds = {kind for _, each in self._waiting for kind in each.operand_kinds}
+        self._names: set[str] = set()
+
+    def equate(self, root: Node, value: Node, rule: str) -> None:
+        if value.type != root.type:
+            raise AssertionError(f"rule {rule} turns {root.type} into {value.type}")
+        pair = self.terms.add(root), self.terms.add(value, rule)
+        if self.terms.union(*pair):
+            self._unions.append(pair)
+
+    def until_done(self) -> str:
+        stop_reason = "round limit"
+        for turn in range(MAX_ROUNDS):
+            self._load()
+            self._answer(self._matches(["first", "match"] if turn == 0 else ["match"]))
+            if self._loaded == len(self.terms.enodes) and not self._unions:
+                return "saturated"
+            if len(self.terms.enodes) > self._node_limit:
+                stop_reason = "node limit"
+                break
+        self._load()
+        return stop_reason
+
+    def _load(self) -> None:
+        """Give egglog the new nodes and unions, and learn which classes they merge."""
+        tables: dict[str, list[Sequence[int]]] = defaultdict(list)
+        for number, enode in enumerate(self.terms.enodes[self._loaded :], self._loaded):
+            kind, arity = enode.node.op.kind, len(enode.children)
+            tables["NewNode"].append((number,))
+            if compact_weight(enode.node) is not None:
+                tables["NewFixed"].append((number,))
+            if not 0 < arity <= _MAX_ARITY:
+                continue
+            if (kind, arity) not in self._declared:
+                self._declared.add((kind, arity))
+                self._engine.run(query.declare_constructor(kind, arity))
+            self._names.update((kind, enode.node.op.name))
+            tables[f"New_{query.constructor(kind, arity)}"].append((number, enode.op_id, *enode.children))
+            if kind in self._operand_kinds:
+                code = query.KIND_CODES[kind]
+                tables["NewOperand"] += [(code, number, *operand) for operand in enumerate(enode.children)]
+        tables["NewUnion"] += self._unions
+        self._loaded, self._unions = len(self.terms.enodes), []
+        for table, rows in tables.items():
+            self._engine.insert(table, rows)
+        self._engine.run(["(run load 1)", "(run index 1)"])
+        for number, lowest in self._engine.read(query.MERGED):
+            self.terms.union(number, lowest)
+
+    def _start_queries(self) -> None:
+        """Hand egglog the queries whose ops have all appeared. The others cannot match, and would cost time."""
+        waiting = []
+        for rule, each in self._waiting:
+            if not (each.constructors <= self._declared and each.heads <= self._names):
+                waiting.append((rule, each))
+                continue
+            outbox = f"Match{len(each.columns)}"
+            if outbox not in self._outboxes:
+                self._outboxes.add(outbox)
+                self._engine.run(query.declare_outbox(outbox, len(each.columns) + 1))
+            self._engine.run([each.rule(outbox, len(self._queries), "first" if rule.grouped_by else "match")])
+            self._queries.append((rule, each))
+        self._waiting = waiting
+
+    def _matches(self, rulesets: Sequence[str]) -> list[tuple[int, ...]]:
+        self._start_queries()
+        self._engine.run(f"(run {ruleset} 1)" for ruleset in rulesets)
+        rows = sorted(row for outbox in self._outboxes for row in self._engine.read(outbox))
+        self._engine.run(["(run clear 1)"])
+        return rows
+
+    def _answer(self, rows: Sequence[tuple[int, ...]]) -> None:
+        groups: dict[tuple[Rule, Node], list[dict[str, Any]]] = defaultdict(list)
+        for number, *cells in rows:
+            rule, each = self._queries[number]
+            captures = dict(self._captures(each.columns, cells))
+            key = (number, *captures.values())
+            root = captures["root"]
+            if key in self._answered or compact_weight(root) is not None:
+                continue
+            self._answered.add(key)
+            if rule.grouped_by:
+                groups[rule, captures[rule.grouped_by]].append(captures)
+            elif len(self.terms.enodes) <= self._node_limit:
+                captures["facts"] = self._facts
+                with origin(*root.sources):
+                    value = rule.apply(captures)
+                if value is not None:
+                    self.equate(root, value, rule.name)
+        for (rule, _), matches in groups.items():
+            with origin(*(source for match in matches for source in match["root"].sources)):
+                for root, value in rule.build(matches):
+                    self.equate(root, value, rule.name)
+
+    def _captures(self, columns: Sequence[query.Column], cells: Sequence[int]) -> Iterator[tuple[str, Any]]:
+        for column, cell in zip(columns, cells, strict=True):
+            if column.role == "value":
+                yield column.name, self.terms.value(cell)
+            elif column.role == "op":
+                yield column.name, self.terms.ops[cell]
+            elif column.role == "position":
+                yield column.name, cell
+            else:
+                enode = self.terms.enodes[cell]
+                yield column.op_name, self.terms.ops[enode.op_id]
+                yield column.name, tuple([self.terms.value(child) for child in enode.children])

@@ -1,0 +1,127 @@
+"""The search: for each stage, saturate and take the cheapest graph that keeps the weights within their budget."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from egraph.choose import Chooser
+from egraph.cost.model import CostModel
+from egraph.estimate import estimate, weight_bytes
+from egraph.pricing import Pricing
+from egraph.rule import Rule, Stage
+from egraph.saturate import saturate
+from tensor_ir.fold import compact_weight, folded
+from tensor_ir.graph import Graph, Node, origin
+from tensor_ir.regions import hoist_invariants
+
+FREE_WEIGHT_BYTES = 16 * 1024
+"""What the weights may always grow by, so that a model with almost none can still fold."""
+
+_SECONDS_PER_WEIGHT_BYTE = (1e-13, 1e-11, 1e-10, 1e-9, 1e-6)
+"""What a stored byte is charged in extraction. The charge rises until the weights fit their budget."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    graph: Graph
+    stop_reason: str
+    rules: dict[str, int]
+    """How many nodes each rule built for the graphs that were chosen."""
+    timings: dict[str, float]
+
+
+def search(
+    graph: Graph,
+    rules: Sequence[Rule],
+    costs: CostModel,
+    *,
+    sample_sizes: Mapping[str, int] = MappingProxyType({}),
+    max_growth: float = 0.5,
+    on_stage: Callable[[str], None] | None = None,
+) -> Outcome:
+    """The cheapest graph found that equals this one. It is never dearer, and its weights grow by `max_growth` at most."""
+    if not rules:
+        return Outcome(graph, "no rules", {}, {})
+    run = _Search(rules, costs, sample_sizes, int(max_growth * weight_bytes(graph)) + FREE_WEIGHT_BYTES, on_stage)
+    best = run.optimize(graph)
+    stop_reason = ", ".join(sorted(run.limits)) or "saturated"
+    return Outcome(best, stop_reason, dict(run.used.most_common()), dict(run.timings))
+
+
+def _large_constants(graph: Graph, max_bytes: int) -> Iterator[tuple[Node, Node]]:
+    """The values that depend on weights alone but are larger than those, each with its folded form."""
+    fixed: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if compact_weight(node) is not None:
+            fixed[node] = node
+        elif all(operand in fixed for operand in node.inputs) and node.op.foldable:
+            with origin(*node.sources):
+                value = folded(Node(node.op, [fixed[operand] for operand in node.inputs]), max_bytes)
+            if value is not None:
+                fixed[node] = value
+                yield node, value
+
+
+class _Search:
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        costs: CostModel,
+        sample_sizes: Mapping[str, int],
+        spare_bytes: int,
+        on_stage: Callable[[str], None] | None,
+    ) -> None:
+        self._rules, self._costs, self._sizes, self._on_stage = rules, costs, sample_sizes, on_stage
+        self._pricing = Pricing(costs, sample_sizes)
+        self._spare_bytes = spare_bytes
+        self.limits: set[str] = set()
+        self.used: Counter[str] = Counter()
+        self.timings: dict[str, float] = defaultdict(float)
+
+    def optimize(self, graph: Graph) -> Graph:
+        if any(node.op.regions for node in graph.nodes):
+            graph = graph.rebuild(self._with_better_regions)
+        for stage in (Stage.ALGEBRA, Stage.SCHEDULE):
+            graph = self._run_stage(graph, [rule for rule in self._rules if stage in rule.stage])
+        return graph
+
+    def _with_better_regions(self, node: Node, operands: list[Node]) -> Node:
+        node = hoist_invariants(Node(node.op, operands))
+        return Node(node.op.with_regions([self.optimize(region) for region in node.op.regions]), node.inputs)
+
+    def _run_stage(self, graph: Graph, rules: Sequence[Rule]) -> Graph:
+        with self._timed("saturate"):
+            saturated = saturate(graph, rules, _large_constants(graph, self._spare_bytes))
+        if saturated.stop_reason != "saturated":
+            self.limits.add(saturated.stop_reason)
+        with self._timed("extract"):
+            chooser, before = Chooser(graph, saturated.terms, self._pricing), weight_bytes(graph)
+            for charge in _SECONDS_PER_WEIGHT_BYTE:
+                choice = chooser.cheapest(charge)
+                growth = weight_bytes(choice.graph) - before
+                if growth <= self._spare_bytes:
+                    break
+            else:
+                self.limits.add("weight budget")
+                return graph
+            if self._seconds(choice.graph) > self._seconds(graph) * (1 + 1e-9):
+                return graph
+        if choice.stop_reason == "clock":
+            self.limits.add("time limit")
+        self._spare_bytes -= growth
+        self.used += choice.rules
+        return choice.graph
+
+    def _seconds(self, graph: Graph) -> float:
+        return estimate(graph, self._costs, self._sizes).seconds
+
+    @contextmanager
+    def _timed(self, step: str) -> Iterator[None]:
+        if self._on_stage:
+            self._on_stage(step)
+        start = time.perf_counter()
+        yield
+        self.timings[step] += time.perf_counter() - start
