@@ -12,7 +12,7 @@ from tensor_ir.dims import Dim, symbol, symbol_name
 from tensor_ir.errors import InvalidModelError, InvalidOptionError
 from tensor_ir.types import Array, TensorType, Type, is_float
 
-_NO_NAMES = ("", "?", "None", "-1")
+NO_NAMES = ("", "?", "None", "-1")
 """What exporters write for a dim that they do not know."""
 
 
@@ -44,7 +44,7 @@ def input_types(
 
 def _declared(name: str, value: ir.Value, taken: set[str], shape: Sequence[int | str] | None) -> Type:
     def dim(axis: int, label: str) -> Dim:
-        if label in _NO_NAMES:
+        if label in NO_NAMES:
             label = f"{name}_dim{axis}"
             while label in taken:
                 label += "_"
