@@ -7,7 +7,7 @@ and loaded by each, where extraction would let them share a single fused copy.
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from types import Iterable, MappingProxyType
+from types import MappingProxyType
 
 from egraph.cost.model import STORED, CostModel, Offer
 from egraph.pricing import Pricing

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 _TOKEN = re.compile(r"(?:\w+@)?\(|\)|[^\s()]+")
@@ -47,7 +47,7 @@ def parse(text: str) -> list[Term]:
 def _parse_term(opening: str, tokens: Iterator[str]) -> list[Term]:
     heads, _, op_name = next(tokens).partition(":")
     term = Term("", (), op_name, value_name=opening.rstrip("@("))
-    choices: list[list[Term] | list[Variable]] = []
+    choices: list[Sequence[Pattern]] = []
     while (token := next(tokens)) != ")":
         if token.endswith("("):
             choices.append(_parse_term(token, tokens))

@@ -42,7 +42,7 @@ def search(
     max_growth: float = 0.5,
     on_stage: Callable[[str], None] | None = None,
 ) -> Outcome:
-    """The cheapest graph found that equals this one. It is never dearer, and its weights grow by `max_growth` at most."""
+    """The cheapest equal graph found. It is never dearer, and its weights grow by the share `max_growth` at most."""
     if not rules:
         return Outcome(graph, "no rules", {}, {})
     run = _Search(rules, costs, sample_sizes, int(max_growth * weight_bytes(graph)) + FREE_WEIGHT_BYTES, on_stage)

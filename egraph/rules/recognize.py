@@ -146,4 +146,4 @@ def recognize_gelu(x: Node, curve: Elementwise, argument: Node, one: Node, half:
     found = _polynomial(argument, x)
     if found is None or len(found.coef) != len(wanted):
         return None
-    return call(function, x) if all(map(is_about, found.coef, wanted)) else None
+    return call(function, x) if all(map(is_about, map(float, found.coef), wanted)) else None

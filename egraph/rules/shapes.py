@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TypeVar
 
 from tensor_ir import build
@@ -28,7 +29,7 @@ def inverse(perm: Sequence[int]) -> tuple[int, ...]:
 
 
 def is_run(axes: Sequence[int]) -> bool:
-    return all(b == a + 1 for a, b in zip(axes, axes[1:], strict=False))
+    return all(b == a + 1 for a, b in pairwise(axes))
 
 
 def wide_axes(shape: Shape) -> list[int]:
