@@ -26,11 +26,22 @@ from tensor_ir.types import BOOL, INT64, OpaqueType, TensorType, TupleType, Type
 _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout"}
 )
+_NEVER_MERGED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
+"""Some runtimes want a pair of their own for each quantized op."""
+_POINTWISE = frozenset(
+    """LeakyRelu Elu Selu Celu HardSigmoid HardSwish Softplus Softsign ThresholdedRelu Mish Swish Shrink IsInf Tan Asin
+    Acos Atan Sinh Cosh Asinh Acosh Atanh""".split()  # noqa: SIM905
+)
 _UNKNOWN = OpaqueType("unknown type")
 
 
-def opaque(call: Call, types: Sequence[Type | None] = (), suspected: TypeRuleError | None = None) -> list[Node]:
-    """`types` are the results' types where they are known. `suspected` is raised if ONNX also rejects the node."""
+def opaque(
+    call: Call, types: Sequence[Type | None] = (), suspected: TypeRuleError | None = None, movable: bool = False
+) -> list[Node]:
+    """`types` are the results' types where they are known. `suspected` is raised if ONNX also rejects the node.
+
+    If `movable`, an activation lets transposes and the like pass through it.
+    """
     node = onnx.helper.make_node(
         call.op_type,
         ["x" if operand else "" for operand in call.inputs],
@@ -45,12 +56,13 @@ def opaque(call: Call, types: Sequence[Type | None] = (), suspected: TypeRuleErr
         types = _inferred_types(call, node, suspected)
     known = dict(enumerate(types))
     results = tuple(known.get(position) or _declared(call, value) for position, value in enumerate(call.node.outputs))
-    may_be_random = call.signature is None or call.op_type in _RANDOM or bool(bodies)
+    unique = call.signature is None or call.op_type in _NEVER_MERGED or bool(bodies)
     op = Opaque(
         call.label,
         node.SerializeToString(),
         results[0] if len(results) == 1 else TupleType(results),
-        serial=next(call.scope.context.serials) if may_be_random else None,
+        serial=next(call.scope.context.serials) if unique else None,
+        pointwise=movable and call.label in _POINTWISE,
         loops=call.label in ("Loop", "Scan"),
         bodies=bodies,
         captures=len(region.captured),

@@ -1,0 +1,68 @@
+"""Which ops an opset has, and for which dtypes ONNX Runtime implements them."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import onnx
+import onnx_ir as ir
+
+from egraph.cost.onnx_runtime import OnnxRuntimeCosts
+from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
+
+_DATA_OPERAND = {"Where": 1}
+_WITHOUT_STANDARD_OPS = 16
+"""The opset for a model that imports none, in case it needs an Identity. From here on that takes any type."""
+
+
+@dataclass(frozen=True)
+class Opset:
+    version: int
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Self:
+        return cls(model.opset_imports.get("", _WITHOUT_STANDARD_OPS))
+
+    def costs(self) -> OnnxRuntimeCosts:
+        return OnnxRuntimeCosts(self.version, self.runs)
+
+    def runs(self, op_type: str, dtype: DType) -> bool:
+        return _runs(op_type, dtype, self.version)
+
+    def fills(self, dtype: DType) -> bool:
+        """Whether ConstantOfShape can make a tensor of this dtype."""
+        return self.version >= 9 and dtype.kind in "biuf" and dtype.isbuiltin == 1
+
+
+@cache
+def _runs(op_type: str, dtype: DType, version: int) -> bool:
+    if not onnx.defs.has(op_type, version):
+        return False
+    schema = onnx.defs.get_schema(op_type, version)
+    operand = schema.inputs[_DATA_OPERAND.get(op_type, 0)]
+    if _type_string(dtype) not in operand.types:
+        return False
+    if dtype == BFLOAT16:
+        return True  # ONNX Runtime's CPU has next to no kernels for it, so such a model is meant for elsewhere.
+    kernels = [types for (first, last), types in _kernels()[op_type] if first <= schema.since_version <= last]
+    implemented = {name for types in kernels for name in types.get(operand.type_str, ())}
+    # Where a float16 kernel is missing, ONNX Runtime casts to float32 and back.
+    return _type_string(dtype) in implemented or (dtype == FLOAT16 and _type_string(FLOAT32) in implemented)
+
+
+def _type_string(dtype: DType) -> str:
+    return f"tensor({ir.DataType.from_numpy(dtype).name.lower()})"
+
+
+@cache
+def _kernels() -> dict[str, list[tuple[tuple[int, int], dict[str, list[str]]]]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+    kernels = defaultdict(list)
+    for kernel in get_all_opkernel_def():
+        if kernel.domain == "" and kernel.provider == "CPUExecutionProvider":
+            kernels[kernel.op_name].append((kernel.version_range, kernel.type_constraints))
+    return kernels

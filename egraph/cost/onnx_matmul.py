@@ -1,0 +1,124 @@
+"""How to say a general dot with ONNX's MatMul. The cost model prices the plan that the writer follows."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+from egraph.cost.model import Operand
+from tensor_ir.dims import static
+from tensor_ir.ops.dot import Dot
+from tensor_ir.types import TensorType
+
+NODE_SECONDS = 5e-6
+"""Above what ONNX Runtime spends to dispatch a node, since a smaller graph is a goal of its own."""
+BYTES_PER_SECOND = 2e10
+MATMUL_FLOPS_PER_SECOND = 1e11
+_GEMM_CALL_SECONDS = 2e-7
+_STARTUP_COLUMNS = 48
+"""A product runs as if it were this much wider, so wide ones are the most efficient."""
+
+Labels: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[Labels, ...]
+"""For each axis of a tensor, the labels that are merged into it. None at all make an axis of size 1."""
+
+
+@dataclass(frozen=True)
+class MatMulPlan:
+    """MatMul takes tensors with the axes `first` and `second`, and gives one with the axes `result`."""
+
+    swapped: bool
+    """Whether the dot's right operand comes first."""
+    first: Axes
+    second: Axes
+    result: Axes
+
+
+def flattened(axes: Axes) -> Labels:
+    return tuple(itertools.chain.from_iterable(axes))
+
+
+@lru_cache(maxsize=4096)
+def plan_matmul(dot: Dot, left: Operand, right: Operand) -> tuple[MatMulPlan, float]:
+    """The cheapest plan, and its seconds."""
+    assert isinstance(left.type, TensorType) and isinstance(right.type, TensorType)
+    sizes = dict(zip(dot.left + dot.right, static(left.type.shape + right.type.shape), strict=True))
+    prices = _Prices(sizes, left.type.dtype.itemsize, left.symbolic or right.symbolic)
+
+    def seconds(plan: MatMulPlan) -> float:
+        sides = [(dot.left, left), (dot.right, right)][:: -1 if plan.swapped else 1]
+        moves = [
+            prices.move(labels, axes, feeds_matmul=True)
+            for (labels, operand), axes in zip(sides, (plan.first, plan.second), strict=True)
+            if not operand.fixed
+        ]
+        after = prices.move(tuple(range(dot.rank)), plan.result, feeds_matmul=False)
+        return sum(moves) + prices.product(plan, dot.summed, packed=sides[1][1].fixed) + after
+
+    return min(((plan, seconds(plan)) for plan in _plans(dot)), key=lambda priced: priced[1])
+
+
+def _plans(dot: Dot) -> Iterator[MatMulPlan]:
+    for swapped in (False, True):
+        first, second = (dot.right, dot.left) if swapped else (dot.left, dot.right)
+        depths = dict.fromkeys(tuple(label for label in side if label >= dot.rank) for side in (first, second))
+        for rows, columns, depth in itertools.product(_merges(first, second), _merges(second, first), depths):
+            rest = [label for label in range(dot.rank) if label not in rows + columns]
+            orders = (rest, _in_order_of(first, rest), _in_order_of(second, rest))
+            for batch in dict.fromkeys(map(tuple, orders)):
+                a, b = _batch_axes(batch, first), _batch_axes(batch, second)
+                # MatMul takes a vector as it is, and leaves its missing axis out of the result.
+                m, n = ((rows,) if rows or a else ()), ((columns,) if columns or b else ())
+                yield MatMulPlan(swapped, (*a, *m, depth), (*b, depth, *n), (*_batch_axes(batch, batch), *m, *n))
+
+
+def _merges(side: Labels, other: Labels) -> list[Labels]:
+    """The ways to make one matrix axis from the labels that only this side has. The rest are broadcast."""
+    own = tuple(label for label in side if label not in other)
+    ascending = tuple(sorted(own))
+    return list(dict.fromkeys([ascending[-1:], own[-1:], ascending, own]))
+
+
+def _in_order_of(side: Labels, labels: Sequence[int]) -> list[int]:
+    return sorted(labels, key=lambda label: side.index(label) if label in side else -1)
+
+
+def _batch_axes(batch: Labels, side: Labels) -> Axes:
+    present = itertools.dropwhile(lambda label: label not in side, batch)
+    return tuple((label,) if label in side else () for label in present)
+
+
+@dataclass(frozen=True)
+class _Prices:
+    sizes: Mapping[int, int]
+    itemsize: int
+    symbolic: bool
+
+    def count(self, labels: Sequence[int]) -> int:
+        return math.prod(self.sizes[label] for label in labels)
+
+    def move(self, labels: Labels, axes: Axes, feeds_matmul: bool) -> float:
+        """Between a tensor with one label per axis and its arrangement for MatMul."""
+        # A size of 1 may be the sample of a symbol.
+        have, want = ([x for x in order if self.symbolic or self.sizes[x] != 1] for order in (labels, flattened(axes)))
+        regrouped = any(len(axis) != 1 for axis in axes)
+        reshape = NODE_SECONDS * (3 if self.symbolic else 1)
+        if have == want:
+            return reshape if regrouped or list(map(self.count, axes)) != [self.sizes[x] for x in labels] else 0
+        if feeds_matmul and not regrouped and labels == flattened((*axes[:-2], *axes[:-3:-1])):
+            return NODE_SECONDS  # ONNX Runtime folds this transpose into the product.
+        return NODE_SECONDS + reshape * regrouped + 2 * self.count(labels) * self.itemsize / BYTES_PER_SECOND
+
+    def product(self, plan: MatMulPlan, summed: Labels, packed: bool) -> float:
+        depth, total = self.count(summed), self.count(flattened(plan.result))
+        columns = self.count(plan.second[-1]) if len(plan.second) > 1 else 1
+        # All the rows go through one matrix at once, but a batch of matrices takes a call for each.
+        calls = self.count(flattened(plan.result[: len(plan.result) - min(len(plan.first), 2)]))
+        calls = calls if len(plan.second) > 2 else 1
+        all_rows = total // max(columns, 1)
+        computing = 2 * all_rows * depth * (columns + _STARTUP_COLUMNS) / MATMUL_FLOPS_PER_SECOND
+        matrices = calls * depth * columns * self.itemsize / BYTES_PER_SECOND
+        moving = matrices + (all_rows * depth + total) * self.itemsize / BYTES_PER_SECOND
+        return NODE_SECONDS + calls * _GEMM_CALL_SECONDS + max(computing, moving) + (0 if packed else matrices)

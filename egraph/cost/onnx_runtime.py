@@ -1,0 +1,232 @@
+"""What a graph costs once it is written as ONNX and loaded by ONNX Runtime: a roofline, plus a price per node.
+
+The forms stand for what the writer says in one node (a Conv with its bias) and for what ONNX Runtime fuses as it
+loads a model (a Conv with its activation). The first kind saves the node, and both save the bytes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from egraph.cost.model import STORED, Offer, Operand
+from egraph.cost.onnx_matmul import BYTES_PER_SECOND, MATMUL_FLOPS_PER_SECOND, NODE_SECONDS, plan_matmul
+from tensor_ir.ops.base import Op
+from tensor_ir.ops.composite import LayerNorm, OverAxes, RmsNorm, Softmax
+from tensor_ir.ops.control import Opaque, Result
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.indexing import Gather
+from tensor_ir.ops.leaves import Constant, DimValues, Iota, Parameter
+from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.window import Conv
+from tensor_ir.types import BOOL, INT64, DType, TensorType, Type, is_float
+from tensor_ir.weights import SMALL_ELEMENTS
+
+_VECTOR_FLOPS_PER_SECOND = 3e10
+
+_BROADCASTABLE = "broadcastable"
+_PER_CHANNEL = "per_channel"
+_PER_COLUMN = "per_column"
+_CONVOLVED = "convolved"
+_AWAITS_ACTIVATION = "awaits_activation"
+_MATRIX_PRODUCT = "matrix_product"
+_LAYER_NORMED = "layer_normed"
+_LAYER_NORM_SCALED = "layer_norm_scaled"
+_RMS_NORMED = "rms_normed"
+_PENDING_SUM = "pending_sum"
+_SQUEEZABLE = "squeezable"
+
+_NAMED_ALIKE = "neg abs sign floor ceil round relu reciprocal sqrt exp log tanh sigmoid erf sin cos tan asin acos atan"
+_OP_TYPES = {
+    **{
+        name: name.title() for name in f"{_NAMED_ALIKE} sinh cosh asinh acosh atanh add sub mul div pow max min".split()
+    },
+    **dict.fromkeys(("gelu", "gelu_tanh"), "Gelu"),
+    **dict.fromkeys(("rem", "mod"), "Mod"),
+    **dict.fromkeys(("shift_left", "shift_right"), "BitShift"),
+    "is_nan": "IsNaN",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "select": "Where",
+    "clamp": "Clip",
+    "convert": "Cast",
+}
+_SPELLED_OUT = {
+    "rsqrt": ("Sqrt", "Reciprocal"),
+    "clamp": ("Max", "Min"),
+    "gelu": ("Div", "Erf", "Add", "Mul", "Mul"),
+    "gelu_tanh": ("Pow", "Mul", "Add", "Mul", "Tanh", "Add", "Mul", "Mul"),
+}
+
+
+def elementwise_op_type(function: str, dtype: DType) -> str:
+    """The ONNX op for a function on this dtype, or an empty name where ONNX has none."""
+    if function in ("not", "and", "or", "xor"):
+        return function.title() if dtype == BOOL else f"Bitwise{function.title()}"
+    return "" if function == "mod" and is_float(dtype) else _OP_TYPES.get(function, "")
+
+
+def _offer(form: str, needs: Sequence[str], nodes: float, moved: int = 0, seconds: float = 0) -> Offer:
+    return Offer(form, tuple(needs), nodes * NODE_SECONDS + max(seconds, moved / BYTES_PER_SECOND), moved)
+
+
+def _vector_forms(x: TensorType) -> list[str]:
+    """The roles that a tensor can take as a bias or a scale."""
+    varying = {axis for axis, dim in enumerate(x.shape) if dim != 1}
+    return [form for form, axis in ((_PER_CHANNEL, 1), (_PER_COLUMN, x.rank - 1)) if varying <= {axis}]
+
+
+@dataclass(frozen=True)
+class OnnxRuntimeCosts:
+    opset: int
+    runs: Callable[[str, DType], bool]
+    """Whether the opset has this op for this dtype, and ONNX Runtime implements it."""
+
+    def conversions(self, type_: Type) -> Sequence[Offer]:
+        if not isinstance(type_, TensorType):
+            return []
+        steps = [(form, STORED) for form in (_BROADCASTABLE, *_vector_forms(type_))]
+        steps += [(_AWAITS_ACTIVATION, _CONVOLVED), (STORED, _AWAITS_ACTIVATION)]
+        return [Offer(form, (source,), 0) for form, source in steps]
+
+    def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
+        stored = [STORED] * len(operands)
+        tensors = [operand.type for operand in operands if isinstance(operand.type, TensorType)]
+        if isinstance(op, Parameter | Constant | Result):
+            return [_offer(STORED, stored, 0)]
+        if isinstance(op, Opaque):
+            written = result.nbytes if isinstance(result, TensorType) else 0
+            return [_offer(STORED, stored, 1, written + sum(tensor.nbytes for tensor in tensors))]
+        if not isinstance(result, TensorType):
+            return []
+        return list(self._tensor_offers(op, result, operands, tensors))
+
+    def _tensor_offers(
+        self, op: Op, result: TensorType, operands: Sequence[Operand], tensors: Sequence[TensorType]
+    ) -> Iterator[Offer]:
+        dtype, stored = result.dtype, [STORED] * len(operands)
+        moved = result.nbytes + op.bytes_read(result, *tensors)
+        match op:
+            case Elementwise():
+                yield from self._elementwise(op, result, operands, tensors)
+            case Reshape() if self.runs("Reshape", dtype):
+                yield from self._reshape(result, tensors[0], operands[0].symbolic)
+            case Broadcast():
+                yield from self._broadcast(result, tensors[0], operands[0].fixed)
+            case Transpose(perm) if self.runs("Transpose", dtype):
+                order = [axis for axis in perm if operands[0].symbolic or tensors[0].shape[axis] != 1]
+                # Single elements move more slowly than whole rows.
+                passes = 0 if order == sorted(order) else 1 if order[-1] == max(order) else 2
+                yield _offer(STORED, stored, 1, moved * passes)
+            case Slice(steps=steps) if self.runs("Slice", dtype) and (self.opset >= 10 or set(steps) <= {1}):
+                cut = op.cut_axes(tensors[0].shape)
+                # Slices along one axis often share a Split.
+                yield _offer(STORED, stored, 0.6 if len(cut) == 1 else 1, moved)
+                if len(cut) == 1 and result.shape[cut[0]] == 1:
+                    yield _offer(_SQUEEZABLE, stored, 1, moved)
+            case Reduce(reducer) if self.runs(f"Reduce{reducer.title()}", dtype):
+                yield from (_offer(form, stored, 1, moved) for form in (STORED, _SQUEEZABLE))
+            case Dot() if self.runs("MatMul", dtype):
+                plan, seconds = plan_matmul(op, *operands)
+                is_gemm = len(plan.first) == len(plan.second) == 2 and plan.result == ((0,), (1,))
+                for form in (STORED, _MATRIX_PRODUCT) if is_gemm and self.runs("Gemm", dtype) else (STORED,):
+                    yield Offer(form, tuple(stored), seconds, moved)
+            case Conv() if self.runs("ConvTranspose" if op.spread else "Conv", dtype):
+                yield from self._conv(op, result, operands, tensors, moved)
+            case OverAxes() if self.runs("Softmax", dtype):
+                yield from self._over_axes(op, result)
+            case DimValues():
+                yield _offer(STORED, stored, 2)
+            case Iota() if self.runs("Range", INT64):
+                yield _offer(STORED, stored, 2, moved)
+            case Pad() if self.opset < 11 and not operands[1].fixed:
+                pass
+            case Concat() | Pad() | Gather() if self.runs(type(op).__name__, dtype):
+                yield _offer(STORED, stored, 1, moved)
+
+    def _elementwise(
+        self, op: Elementwise, result: TensorType, operands: Sequence[Operand], tensors: Sequence[TensorType]
+    ) -> Iterator[Offer]:
+        function, dtype = op.function, tensors[-1].dtype
+        whole = self.runs(elementwise_op_type(function, dtype), dtype)
+        if function == "clamp" and not all(operand.fixed for operand in operands[1:]):
+            whole = False
+        parts = _SPELLED_OUT.get(function, ("",))
+        if not whole and not all(self.runs(part, dtype) for part in parts):
+            return
+        nodes = 1 if whole else len(parts)
+        moved = result.nbytes + sum(x.nbytes for x, operand in zip(tensors, operands, strict=True) if not operand.fixed)
+        seconds = op.flops(result, *tensors) / _VECTOR_FLOPS_PER_SECOND
+        yield _offer(STORED, [_BROADCASTABLE] * len(operands), nodes, moved, seconds)
+        if not is_float(dtype):
+            return
+        if function in ("gelu", "gelu_tanh"):
+            yield _offer(STORED, [_PENDING_SUM], nodes, moved, seconds)
+        if function in ("relu", "clamp", "sigmoid", "tanh") and whole:
+            yield _offer(STORED, [_AWAITS_ACTIVATION, *[_BROADCASTABLE] * (len(operands) - 1)], 1)
+        for form, first, second, price in self._absorbed(function):
+            yield from (_offer(form, needs, price) for needs in ((first, second), (second, first)))
+
+    def _absorbed(self, function: str) -> Iterator[tuple[str, str, str, int]]:
+        """The sums and products that move no bytes of their own: the form, the operands' forms, and the nodes."""
+        if function == "add":
+            yield _AWAITS_ACTIVATION, _CONVOLVED, _PER_CHANNEL, 0
+            yield STORED, _MATRIX_PRODUCT, _BROADCASTABLE, 0
+            yield STORED, _LAYER_NORM_SCALED, _PER_COLUMN, int(self.opset < 17)
+            yield _PENDING_SUM, STORED, _BROADCASTABLE, 1
+        elif function == "mul":
+            yield _LAYER_NORM_SCALED, _LAYER_NORMED, _PER_COLUMN, int(self.opset < 17)
+            yield STORED, _RMS_NORMED, _PER_COLUMN, int(self.opset < 23)
+            if self.opset >= 17:
+                yield STORED, _LAYER_NORMED, _PER_COLUMN, 0
+
+    def _reshape(self, result: TensorType, x: TensorType, symbolic: bool) -> Iterator[Offer]:
+        # A target that does not begin like the operand is computed at run time.
+        yield _offer(STORED, [STORED], 3 if symbolic and result.shape[:1] != x.shape[:1] else 1)
+        if result.shape == (1,) * (result.rank - x.rank) + x.shape:
+            yield _offer(_BROADCASTABLE, [_BROADCASTABLE], 0)
+        if result.rank < x.rank and [dim for dim in x.shape if dim != 1] == [dim for dim in result.shape if dim != 1]:
+            yield _offer(STORED, [_SQUEEZABLE], 0)
+
+    def _broadcast(self, result: TensorType, x: TensorType, fixed: bool) -> Iterator[Offer]:
+        for form in (_BROADCASTABLE, *_vector_forms(x)):
+            yield _offer(form, [_BROADCASTABLE], 0)
+        if fixed and result.size <= SMALL_ELEMENTS:
+            yield _offer(STORED, [STORED], 0.1)
+        elif self.runs("Expand" if self.opset >= 8 else "Tile", result.dtype):
+            yield _offer(STORED, [_BROADCASTABLE], 1, result.nbytes + x.nbytes)
+
+    def _conv(
+        self, op: Conv, result: TensorType, operands: Sequence[Operand], tensors: Sequence[TensorType], moved: int
+    ) -> Iterator[Offer]:
+        if op.spread and not operands[1].fixed:
+            return
+        plain = tuple(range(result.rank))
+        transposed = [tensors[0], result] if op.layout != plain else []
+        transposed += [tensors[1]] if op.kernel_layout != plain and not operands[1].fixed else []
+        seconds = NODE_SECONDS + max(op.flops(result, *tensors) / MATMUL_FLOPS_PER_SECOND, moved / BYTES_PER_SECOND)
+        seconds += sum(NODE_SECONDS + 4 * tensor.nbytes / BYTES_PER_SECOND for tensor in transposed)
+        yield Offer(_CONVOLVED if op.layout == plain else STORED, (STORED, STORED), seconds, moved)
+
+    def _over_axes(self, op: OverAxes, x: TensorType) -> Iterator[Offer]:
+        trailing = op.axes == tuple(range(x.rank - len(op.axes), x.rank))
+        passes = 2 * x.nbytes
+        moves = 0 if trailing else 2
+        if isinstance(op, Softmax):
+            # From opset 13 on Softmax takes any one axis. Before that it takes all the trailing ones.
+            nodes = 1 + moves if self.opset < 13 else 1 if len(op.axes) == 1 else 3 + moves
+            yield _offer(STORED, [STORED], nodes, passes * (2 + 2 * moves))
+        elif isinstance(op, LayerNorm | RmsNorm):
+            since, parts, form = (17, 7, _LAYER_NORMED) if isinstance(op, LayerNorm) else (23, 5, _RMS_NORMED)
+            nodes = 1 if self.opset >= since else parts + 2 * (x.dtype.itemsize < 4)
+            if self.opset >= since:
+                # The fraction keeps a norm's weight in place unless moving it gains something.
+                yield _offer(STORED, [STORED], 1.1 + moves, passes * (1 + 2 * moves))
+            else:
+                # ONNX Runtime recognizes a spelled-out norm only with its weight.
+                yield _offer(STORED, [STORED], nodes, passes * (parts - 2))
+            if trailing:
+                yield from (_offer(form, [need], nodes, passes) for need in (STORED, _PENDING_SUM))
