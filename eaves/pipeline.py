@@ -107,7 +107,7 @@ class Job:
         before, after = (estimate(each, self._costs, self._sizes) for each in (self.graph, graph))
         ops = before.ops, after.ops
         if isinstance(artifact, OnnxArtifact):
-            ops = self._source_ops(artifact.model)
+            ops = self._source_ops, count_ops(artifact.model)
         return Report(
             target=self.options.target,
             inputs={name: str(type_) for name, type_ in graph.input_types.items()},
