@@ -12,7 +12,8 @@ from lowering.elementwise import JAX_FUNCTIONS
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Result, Store
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.elementwise import Bitcast, Elementwise
+from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -57,6 +58,17 @@ def _store(op: Store, x: jax.Array) -> Any:
 def _elementwise(op: Elementwise, *operands: jax.Array) -> Any:
     result = JAX_FUNCTIONS[op.function](*operands)
     return result if op.to is None else lax.convert_element_type(result, op.to)
+
+
+@lowers(Bitcast)
+def _bitcast(op: Bitcast, x: jax.Array) -> jax.Array:
+    return x.view(op.to)
+
+
+@lowers(Fourier)
+def _fourier(op: Fourier, x: jax.Array) -> jax.Array:
+    result = (jnp.fft.ifft if op.inverse else jnp.fft.fft)(lax.complex(x[..., 0], x[..., 1]), axis=op.axis)
+    return jnp.stack([result.real, result.imag], -1)
 
 
 @lowers(Transpose)

@@ -121,3 +121,17 @@ class Elementwise(Op):
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return FUNCTIONS[self.function].flops * result.size
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits, read as another type of the same width."""
+
+    to: DType
+
+    def infer(self, x: TensorType) -> Type:
+        require(x.dtype.itemsize == self.to.itemsize, "cannot read {} as {}", x, self.to)
+        return TensorType(self.to, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.view(self.to)

@@ -132,9 +132,13 @@ CONVERTERS: dict[str, Converter] = {}
 """By `op_label`. An op that is missing here is read through the function body that the standard gives it."""
 
 
-def converts(*labels: str) -> Callable[[Converter], Converter]:
+def converts(*labels: str, tensors_only: bool = True) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(labels, converter))
+        def checked(call: Call) -> Node | Sequence[Node | None]:
+            require_tensors(call.operands)
+            return converter(call)
+
+        CONVERTERS.update(dict.fromkeys(labels, checked if tensors_only else converter))
         return converter
 
     return register
@@ -166,4 +170,9 @@ def fixed(dims: Sequence[Dim]) -> tuple[int, ...]:
 def require_tensors(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if not isinstance(node.type, TensorType):
-            raise CannotConvertError(f"it takes a {node.type}")
+            raise CannotConvertError(f"it handles a {node.type}")
+
+
+def require_plannable(elements: int) -> None:
+    if elements > MAX_PLANNED_ELEMENTS:
+        raise CannotConvertError(f"it needs a table of {elements} elements, and the limit is {MAX_PLANNED_ELEMENTS}")

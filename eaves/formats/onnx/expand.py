@@ -23,8 +23,8 @@ def expand(call: Call) -> Sequence[Node | None]:
         return inlined
     if not can_expand(call.node, call.opset):
         raise CannotConvertError(NO_CONVERTER)
-    require_tensors(call.operands)
     if call.label not in CONVERTERS:
+        require_tensors(call.operands)
         return read_standard_body(call)
     if call.signature is None and not call.node.domain:
         # ONNX Runtime accepts some ops in opsets that precede them.

@@ -30,7 +30,7 @@ def read_onnx(
     """
     source = model.model.graph
     types = input_types(model.model, input_shapes, constants)
-    context = Context(model.model, symbols_in(tuple(types.values())))
+    context = Context(model.model, symbols_in(tuple(types.values())), portable)
     scope = Scope(context, convert_portably if portable else expand, model.model.opset_imports)
     inputs: list[Node] = []
     defaults: dict[str, Weight] = {}

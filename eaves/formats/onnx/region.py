@@ -1,12 +1,25 @@
 """Building the bodies of one op, with the values that they take from outside made explicit."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from tensor_ir import build
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Op
 from tensor_ir.ops.leaves import DimValues
-from tensor_ir.types import Type
+from tensor_ir.types import OpaqueType, Type
+
+
+@dataclass(frozen=True)
+class Items(Op, abstract=True):
+    """A sequence or an optional value, with its tensors as operands. It exists only while a model is read."""
+
+    arity = None
+    type: OpaqueType
+
+    def infer(self, *items: Type) -> Type:
+        return self.type
 
 
 def is_fixed(node: Node) -> bool:
@@ -31,6 +44,8 @@ class Region:
         """What stands for an outer value inside the bodies."""
         if is_fixed(outer):
             return outer
+        if isinstance(outer.op, Items):
+            return Node(outer.op, list(map(self.capture, outer.inputs)))
         if outer not in self._inner:
             self._inner[outer] = build.parameter(f"capture {len(self._inner)}", outer.type)
         return self._inner[outer]

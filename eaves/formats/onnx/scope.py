@@ -21,6 +21,8 @@ from tensor_ir.graph import Node, origin
 from tensor_ir.ops.control import Opaque
 from tensor_ir.types import OpaqueType
 
+MAX_UNROLLED_NODES = 20_000
+
 
 @dataclass
 class Context:
@@ -28,6 +30,8 @@ class Context:
 
     model: ir.Model
     input_symbols: set[str] = field(default_factory=set)
+    portable: bool = False
+    unrolling_left: int = MAX_UNROLLED_NODES
     weights: WeightPool = field(default_factory=WeightPool)
     shape_values: ShapeValues = field(default_factory=ShapeValues)
     serials: Iterator[int] = field(default_factory=itertools.count)

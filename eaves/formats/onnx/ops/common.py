@@ -60,3 +60,10 @@ def widen(x: Node) -> Node:
 
 def require_rank(x: Node, *ranks: int) -> None:
     require(x.rank in ranks, "{} must have rank {}", x.type, " or ".join(map(str, ranks)))
+
+
+def repeat_each(x: Node, axis: int, times: int) -> Node:
+    """`numpy.repeat`."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    copies = build.broadcast(unsqueeze(x, axis + 1), (*before, x.shape[axis], times, *after))
+    return build.reshape(copies, (*before, x.shape[axis] * times, *after))

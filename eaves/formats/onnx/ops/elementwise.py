@@ -1,19 +1,15 @@
-"""Arithmetic, logic, activations and casts."""
+"""Arithmetic, logic and activations."""
 
 import math
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 
-from eaves.formats.onnx.call import Call, CannotConvertError, converts
+from eaves.formats.onnx.call import Call, converts
 from eaves.formats.onnx.ops.common import select, widen
-from eaves.formats.onnx.types import dtype_of
 from tensor_ir import build
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import require
-from tensor_ir.types import BOOL, FLOAT64, DType, is_float
+from tensor_ir.types import BOOL, FLOAT64, is_float
 
 _SAME_NAME = (
     *("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Not", "Relu", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log"),
@@ -46,7 +42,7 @@ def _function(call: Call) -> Node:
     return build.call(_FUNCTIONS[call.op_type], *_operands(call))
 
 
-@converts("Identity")
+@converts("Identity", tensors_only=False)
 def _identity(call: Call) -> Node:
     return call[0]
 
@@ -153,21 +149,3 @@ converts("HardSwish")(lambda call: build.mul(call[0], hard_sigmoid(call[0], 1 / 
 converts("ThresholdedRelu")(lambda call: thresholded_relu(call[0], call.attr("alpha")))
 converts("Softsign")(lambda call: softsign(call[0]))
 converts("Softplus")(lambda call: softplus(call[0]))
-
-
-def saturated(x: Node, dtype: DType) -> Node:
-    """x limited to the finite values of a narrow float type."""
-    largest = float(ml_dtypes.finfo(dtype).max)
-    return build.call("clamp", widen(x), -largest, largest)
-
-
-@converts("Cast", "CastLike")
-def _cast(call: Call) -> Node:
-    x, code = call[0], call.attr("to")
-    if code == ir.DataType.STRING:
-        raise CannotConvertError("it makes strings")
-    require(not isinstance(code, str), "the type {!r} is not a number; convert the model to opset 7 or later", code)
-    dtype = call[1].dtype if code is None else dtype_of(code)
-    if dtype != x.dtype and dtype.name.startswith("float8") and call.attr("saturate", 1):
-        x = saturated(x if is_float(x.dtype) else build.convert(x, FLOAT64), dtype)
-    return build.convert(x, dtype)

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from eaves.formats.onnx.call import Call, converts
-from eaves.formats.onnx.ops.common import replace_axis
+from eaves.formats.onnx.call import Call, CannotConvertError, converts, normal_axis, require_plannable
+from eaves.formats.onnx.ops.common import along, iota, replace_axis, scalar, select, stack, unsqueeze
 from tensor_ir import build
+from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd
+from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import Constant
+from tensor_ir.types import INT64
 
 
 def _as_slice(x: Node, axis: int, indices: Node) -> Node | None:
@@ -37,3 +39,76 @@ def _gather(call: Call) -> Node:
 
 converts("GatherElements")(lambda call: build.apply(GatherElements(call.axis(call[0].rank)), *call.operands))
 converts("GatherND")(lambda call: build.apply(GatherNd(call.attr("batch_dims", 0)), *call.operands))
+
+
+def _combiner(call: Call) -> str:
+    return call.choice("reduction", {"none": "set"} | {name: name for name in ("add", "mul", "max", "min")}, "none")
+
+
+converts("ScatterND")(lambda call: build.apply(Scatter(_combiner(call)), *call.operands))
+
+
+def _scatter_along(combine: str, x: Node, axis: int, places: Node, updates: Node) -> Node:
+    """The places cover the first axes of the updates."""
+    columns = [places if each == axis else iota(updates.shape[each], each, places.rank) for each in range(places.rank)]
+    return build.apply(Scatter(combine), x, stack(columns, places.rank), updates)
+
+
+@converts("ScatterElements", "Scatter")
+def _scatter_elements(call: Call) -> Node:
+    x, places, updates = call.operands
+    require(x.rank == places.rank == updates.rank, "{} and {} do not fit {}", places.type, updates.type, x.type)
+    return _scatter_along(_combiner(call), x, call.axis(x.rank), build.convert(places, INT64), updates)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(call: Call) -> Node:
+    cache, updates, starts = call[0], call[1], call.optional(2)
+    axis = call.axis(cache.rank)
+    require(axis > 0 and updates.rank == cache.rank, "{} does not fit axis {} of {}", updates.type, axis, cache.type)
+    places = iota(updates.shape[axis], axis, axis + 1)
+    places = build.add(places, along(starts, 0, axis + 1)) if starts else places
+    if call.choice("mode", {"linear": False, "circular": True}):
+        places = build.call("mod", places, scalar(cache.shape[axis]))
+    return _scatter_along("set", cache, axis, places, updates)
+
+
+@converts("OneHot")
+def _one_hot(call: Call) -> Node:
+    places, values = build.convert(call[0], INT64), build.reshape(call[2], [2])
+    depth = call.dim(1) if call[1].dtype.kind in "iu" else int(np.nan_to_num(call.number(1)))
+    require(not isinstance(depth, int) or 0 <= depth < 2**63, "its depth is {}", depth)
+    axis = call.axis(places.rank + 1)
+    places = select(build.call("lt", places, 0), build.add(places, scalar(depth)), places)
+    hot = build.call("eq", unsqueeze(places, axis), iota(depth, axis, places.rank + 1))
+    return select(hot, build.slice_axis(values, 0, 1, 1), build.slice_axis(values, 0, 0, 1))
+
+
+def reverse_prefixes(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
+    steps, lengths = iota(x.shape[time_axis], time_axis, x.rank), along(lengths, batch_axis, x.rank)
+    sources = select(build.call("lt", steps, lengths), build.sub(build.sub(lengths, 1), steps), steps)
+    return build.apply(GatherElements(time_axis), x, build.broadcast(sources, x.shape))
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(call: Call) -> Node:
+    axes = [normal_axis(call.attr(name), call[0].rank) for name in ("batch_axis", "time_axis")]
+    return reverse_prefixes(call[0], call[1], *axes)
+
+
+@converts("Compress")
+def _compress(call: Call) -> Node:
+    x = call[0] if call.attr("axis") is not None else build.reshape(call[0], [product(call[0].shape)])
+    return build.apply(Gather(call.axis(x.rank, 0)), x, build.constant(np.flatnonzero(call.array(1)), INT64))
+
+
+@converts("NonZero")
+def _non_zero(call: Call) -> Node:
+    values = np.atleast_1d(call.array(0))
+    require_plannable(values.size * values.ndim)
+    return build.constant(np.stack(np.nonzero(values)), INT64)
+
+
+@converts("Unique", "NonMaxSuppression")
+def _sized_by_values(call: Call) -> Node:
+    raise CannotConvertError("the size of its result depends on the values of its input, and XLA needs fixed sizes")

@@ -1,16 +1,20 @@
-"""Matrix products and Einsum."""
+"""Matrix products, Einsum and the determinant."""
 
 import re
 from collections.abc import Hashable
 from typing import TypeAlias
 
 from eaves.formats.onnx.call import Call, converts
-from eaves.formats.onnx.ops.common import iota, require_rank, select
+from eaves.formats.onnx.ops.common import iota, require_rank, select, widen
+from eaves.formats.onnx.ops.loops import Loop, pick
+from eaves.formats.onnx.region import Region
 from tensor_ir import build
 from tensor_ir.dims import Dim
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.indexing import GatherElements
+from tensor_ir.ops.reduction import ArgReduce
 from tensor_ir.types import FLOAT64, is_float
 
 _Term: TypeAlias = tuple[Node, list[Hashable]]
@@ -95,3 +99,28 @@ def einsum(equation: str, *operands: Node) -> Node:
 
 
 converts("Einsum")(lambda call: einsum(call.attr("equation"), *call.operands))
+
+
+@converts("Det")
+def _determinant(call: Call) -> Node:
+    """Gaussian elimination with row pivoting, a column each turn."""
+    x = widen(call[0])
+    require(x.rank >= 2, "{} is not a matrix", x.type)
+    down, across, size = x.rank - 2, x.rank - 1, x.shape[-1]
+    x = build.broadcast(x, (*x.shape[:-2], size, size))
+
+    def eliminate(region: Region, turn: Node, state: list[Node]) -> list[Node]:
+        matrix, total = state
+        rows, here = region.capture(iota(size, down, x.rank)), build.reshape(turn, (1,))
+        candidates = select(build.call("ge", rows, turn), build.call("abs", pick(matrix, across, here)), -1)
+        best = build.apply(ArgReduce("max", down), candidates)
+        order = select(build.call("eq", rows, turn), best, select(build.call("eq", rows, best), turn, rows))
+        matrix = build.apply(GatherElements(down), matrix, build.broadcast(order, x.shape))
+        row = pick(matrix, down, here)
+        pivot = pick(row, across, here)
+        factors = build.div(pick(matrix, across, here), select(build.call("eq", pivot, 0), 1, pivot))
+        signed = select(build.call("eq", best, turn), pivot, build.call("neg", pivot))
+        return [build.sub(matrix, build.mul(factors, row)), build.mul(total, signed)]
+
+    _, total = Loop([x, build.full((*x.shape[:-2], 1, 1), 1, x.dtype)], eliminate).run_for(size)
+    return build.convert(build.reshape(total, x.shape[:-2]), call[0].dtype)

@@ -1,4 +1,4 @@
-"""Convolutions and pools."""
+"""Convolutions, and the window attributes that they share with pools."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from tensor_ir import build
 from tensor_ir.dims import Dim, maximum
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.window import Conv, Pool, Sweep
+from tensor_ir.ops.window import Conv, Sweep
 
 _PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {"": "NOTSET"}
 
@@ -94,41 +94,3 @@ def _conv_transpose(call: Call) -> Node:
         start = maximum(-low, 0)
         result = build.slice_axis(result, axis, start, result.shape[axis] - start - maximum(-high, 0))
     return with_bias(result, call.optional(2))
-
-
-def _rounded_up(sweep: Sweep, length: Dim) -> Sweep:
-    """Room for a last window that sticks out, unless it would start in the padding."""
-    count = (length + sweep.low + sweep.high - reach(sweep) + sweep.stride - 1) // sweep.stride + 1
-    starts_inside = (length + sweep.low - 1) // sweep.stride + 1
-    count = -maximum(-count, -starts_inside)
-    return replace(sweep, high=maximum((count - 1) * sweep.stride + reach(sweep) - length - sweep.low, 0))
-
-
-def pool_sweeps(call: Call) -> tuple[list[Sweep], list[Sweep]]:
-    """The sweeps with the stated padding, and with what `ceil_mode` adds to it."""
-    x = call[0]
-    sweeps = sweeps_of(call, x, call.attr("kernel_shape"))
-    return sweeps, list(map(_rounded_up, sweeps, x.shape[2:])) if call.attr("ceil_mode") else sweeps
-
-
-def pool(reducer: str, x: Node, sweeps: Sequence[Sweep]) -> Node:
-    return build.apply(Pool(reducer, (Sweep(), Sweep(), *sweeps)), x)
-
-
-converts("MaxPool")(lambda call: pool("max", call[0], pool_sweeps(call)[1]))
-
-
-@converts("AveragePool")
-def _average_pool(call: Call) -> Node:
-    x, (stated, sweeps) = call[0], pool_sweeps(call)
-    if all((sweep.low, sweep.high) == (0, 0) for sweep in sweeps):
-        return pool("mean", x, sweeps)
-    if not call.attr("count_include_pad"):
-        return pool("mean_inside", x, sweeps)
-    if stated == sweeps:
-        return pool("mean", x, sweeps)
-    # The stated padding counts, but not the room that rounding up adds.
-    beyond = [maximum(sweep.high - own.high, 0) for own, sweep in zip(stated, sweeps, strict=True)]
-    high = [sweep.high - extra for sweep, extra in zip(sweeps, beyond, strict=True)]
-    padded = build.pad(x, (0, 0, *(sweep.low for sweep in sweeps)), (0, 0, *high))
-    return pool("mean_inside", padded, [replace(s, low=0, high=extra) for s, extra in zip(sweeps, beyond, strict=True)])

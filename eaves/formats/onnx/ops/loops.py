@@ -1,0 +1,56 @@
+"""Building `While` ops, for Loop, Scan and the other ops that repeat a step."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from eaves.formats.onnx.call import CannotConvertError, require_tensors
+from eaves.formats.onnx.ops.common import scalar
+from eaves.formats.onnx.region import Region, parameters
+from tensor_ir import build
+from tensor_ir.dims import Dim
+from tensor_ir.graph import Node
+from tensor_ir.ops.control import While
+from tensor_ir.ops.indexing import Gather, Scatter
+from tensor_ir.types import INT64, TensorType
+
+Step: TypeAlias = Callable[[Region, Node, list[Node]], list[Node]]
+"""From the turn's number and the state to the next state, followed by this turn's items."""
+
+
+def pick(x: Node, axis: int, place: Node) -> Node:
+    return build.apply(Gather(axis), x, place)
+
+
+class Loop:
+    """A step that has been traced once. One of the `run` methods makes it a loop."""
+
+    def __init__(self, state: Sequence[Node], step: Step) -> None:
+        require_tensors(state)
+        self._first, self.region = list(state), Region()
+        self.turn, *self.state = parameters([TensorType(INT64, ()), *(node.type for node in state)])
+        outputs = step(self.region, self.turn, self.state)
+        require_tensors(outputs)
+        self.after, self.items = outputs[: len(state)], outputs[len(state) :]
+        for old, new in zip(self.state, self.after, strict=True):
+            if old.type != new.type:
+                raise CannotConvertError(f"a value that it carries changes from {old.type} to {new.type}")
+
+    def run_for(self, count: Dim) -> list[Node]:
+        """The last state, then each kind of item stacked along a new first axis."""
+        empty = [build.full((count, *item.shape), 0, item.dtype) for item in self.items]
+        stacks = [build.parameter(f"stack {position}", node.type) for position, node in enumerate(empty)]
+        place = build.reshape(self.turn, (1,))
+        filled = [build.apply(Scatter(), stack, place, item) for stack, item in zip(stacks, self.items, strict=True)]
+        return self._run(build.call("lt", self.turn, scalar(count)), empty, stacks, filled)
+
+    def run_while(self, test: Node) -> list[Node]:
+        """The last state."""
+        if self.items:
+            raise CannotConvertError("the length of its stacked outputs is known only at run time")
+        return self._run(test, [], [], [])
+
+    def _run(self, test: Node, empty: list[Node], stacks: list[Node], filled: list[Node]) -> list[Node]:
+        arguments, captured = [self.turn, *self.state, *stacks], self.region.captured
+        step = self.region.body(arguments, [build.add(self.turn, 1), *self.after, *filled])
+        op = While(bodies=(self.region.body(arguments, [test]), step), captures=len(captured))
+        return build.results(Node(op, [scalar(0), *self._first, *empty, *captured]))[1:]
