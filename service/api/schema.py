@@ -1,0 +1,72 @@
+"""What the routes take and give, for OpenAPI."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+import eaves
+from service.jobs.folder import ARRAY_OPTIONS
+from service.jobs.store import Status
+from service.problems import Problem
+
+PROBLEM_TYPE = "application/problem+json"
+
+
+class JobView(BaseModel):
+    model_config = ConfigDict(title="Job", use_attribute_docstrings=True)
+
+    id: str
+    status: Status
+    created: datetime
+    stage: str | None
+    """What a running job is doing."""
+    report: eaves.Report | None
+    artifacts: dict[str, str]
+    """The URL of each file."""
+    error: Problem | None
+    """Why the job failed."""
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    version: str = eaves.__version__
+
+
+def problems(descriptions: dict[int | str, str]) -> dict[int | str, dict[str, Any]]:
+    content = {PROBLEM_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    described = descriptions | {"default": "Any other error"}
+    return {status: {"description": text, "content": content} for status, text in described.items()}
+
+
+def optimize_request() -> dict[str, Any]:
+    """FastAPI cannot derive this: the route reads its own body, which has two forms."""
+    options = eaves.Options.model_json_schema()["properties"]
+    binary = {"type": "string", "format": "binary"}
+    form = {
+        "model": binary | {"description": "An ONNX file, or a zip of one with its external data"},
+        "target": options["target"],
+        "options": {"type": "string", "description": f"A JSON object with any of: {', '.join(options)}", "default": ""},
+        **{name: binary | {"description": f"An .npz file. {options[name]['description']}"} for name in ARRAY_OPTIONS},
+    }
+    query = {
+        "input_shape": {"type": "array", "items": {"type": "string"}, "description": "`name:1,128` for each input"},
+        **{
+            name: {key: value for key, value in schema.items() if key != "default"}
+            for name, schema in options.items()
+            if schema.get("type") != "object"
+        },
+    }
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+            for name, schema in query.items()
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {
+                "multipart/form-data": {"schema": {"type": "object", "required": ["model"], "properties": form}},
+                "application/octet-stream": {"schema": binary},
+            },
+        },
+    }

@@ -1,0 +1,94 @@
+"""`eaves.Options` as flags, and the checks on the paths that a command will write."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from eaves import InvalidOptionError
+from service.shapes import parse_shapes
+
+
+def _flag(text: str, metavar: str | None = None, **settings: Any) -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False, rich_help_panel="What to build", **settings)
+
+
+def _npz(text: str) -> Any:
+    return _flag(text, "FILE.npz", exists=True, dir_okay=False)
+
+
+def _options(
+    target: Annotated[str | None, _flag("cpu (the default) for an XLA program, or onnx.", "NAME")] = None,
+    input_shape: Annotated[
+        list[str] | None,
+        _flag("An input's shape, as input_ids:1,128. A dim given as a name stays dynamic. Repeatable.", "NAME:DIMS"),
+    ] = None,
+    sample_inputs: Annotated[Path | None, _npz("Inputs to verify with. On an XLA target they fix the shapes.")] = None,
+    constants: Annotated[Path | None, _npz("Values to bind inputs to, so that they fold.")] = None,
+    numerics: Annotated[str | None, _flag("exact keeps to bit-exact rules.", "default|exact")] = None,
+    verify: Annotated[bool, _flag("Check the result against the original. On by default.", "")] = True,
+    tolerance: Annotated[
+        float | None, _flag("The error allowed, as a share of an output's largest value.", "SHARE")
+    ] = None,
+    skip_rules: Annotated[list[str] | None, _flag("Rules or families to leave out. Repeatable.", "NAME,...")] = None,
+    profile: Annotated[str | None, _flag("A device profile: a built-in name or a TOML file.", "NAME|FILE")] = None,
+    max_growth: Annotated[float | None, _flag("The share by which the weights may grow.", "SHARE")] = None,
+) -> dict[str, Any]:
+    options = {
+        "target": target,
+        "input_shapes": parse_shapes(input_shape or []),
+        "sample_inputs": sample_inputs,
+        "constants": constants,
+        "numerics": numerics,
+        "verify": verify,
+        "tolerance": tolerance,
+        "skip_rules": [name.strip() for names in skip_rules or [] for name in names.split(",")],
+        "profile": profile,
+        "max_growth": max_growth,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags above, which it gets as the mapping `options`. Arrays are still paths there."""
+    flags = inspect.signature(_options).parameters
+    own = {name: parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(options=_options(**{name: given.pop(name) for name in flags}), **given)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (own | dict(flags)).values()]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def files_in(options: dict[str, Any]) -> list[Path]:
+    return [Path(options[name]) for name in ("sample_inputs", "constants", "profile") if name in options]
+
+
+def with_arrays(options: dict[str, Any]) -> dict[str, Any]:
+    from service.arrays import read_arrays
+
+    return {name: read_arrays(value) if isinstance(value, Path) else value for name, value in options.items()}
+
+
+def check_writable(outputs: Iterable[Path | None], sources: Iterable[Path]) -> None:
+    """Refuse before the work, not after it."""
+    taken = list(sources)
+    for path in filter(None, outputs):
+        for other in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise InvalidOptionError(f"writing {path} would overwrite {other}: choose another name")
+        if path.exists() and not path.is_file():
+            raise InvalidOptionError(f"cannot write {path}: it is a folder or a device, not a file")
+        if not path.parent.is_dir():
+            raise InvalidOptionError(f"cannot write {path}: the folder {path.parent} does not exist")
+        if not os.access(path.parent, os.W_OK):
+            raise InvalidOptionError(f"cannot write {path}: no permission to write in {path.parent}")
+        taken.append(path)

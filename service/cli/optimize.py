@@ -1,0 +1,92 @@
+"""The commands that optimize: `optimize` and `bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import eaves
+from eaves.files import replacing
+from service.cli.flags import check_writable, files_in, with_arrays, with_options
+from service.cli.summary import show_change, show_checks
+from service.cli.terminal import progress, say, scaled, table
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Model = Annotated[Path, typer.Argument(metavar="IN", help="An ONNX model: binary, text, JSON or textproto.")]
+ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the full report as JSON.")]
+
+_CONTENDERS = {"onnxruntime": "Original on ONNX Runtime", "plain_xla": "Original on plain XLA", "eaves": "Eaves"}
+
+
+@with_options
+def optimize(
+    model: Model,
+    options: dict[str, Any],
+    out: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="OUT",
+            help="A .eaves bundle, StableHLO (.mlir, .mlirbc), or .onnx, which implies --target onnx. "
+            "By default NAME.eaves or NAME.optimized.onnx, beside IN.",
+        ),
+    ] = None,
+    report: ReportFile = None,
+) -> None:
+    """Write a faster model that is checked to compute the same thing."""
+    from eaves.options import check_suffix
+
+    if out is not None and out.suffix.lower() == ".onnx":
+        options.setdefault("target", "onnx")
+    options, sources = with_arrays(options), [model, *files_in(options)]
+    target = eaves.Options.model_validate(options).target
+    out = out or model.parent / f"{model.stem}{'.optimized.onnx' if target == 'onnx' else '.eaves'}"
+    check_writable([out, report], sources)
+    check_suffix(out, target)
+    with progress() as announce:
+        result = eaves.optimize(model, progress=announce, **options)
+        announce("save")
+        written = result.save(out)
+    show_change(result.report)
+    show_checks(result.report)
+    for path in written:
+        say(f"Wrote {path} ({scaled(path.stat().st_size, 'B')}).")
+    _write_json(result.report, report)
+
+
+@with_options
+def bench(
+    model: Model,
+    options: dict[str, Any],
+    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Timed calls of each contender.")] = 15,
+    report: ReportFile = None,
+) -> None:
+    """Optimize a model, and time the result beside the original."""
+    check_writable([report], [model, *files_in(options)])
+    with progress() as announce:
+        measured = eaves.bench(model, runs=runs, progress=announce, **with_arrays(options))
+    rows = [
+        (
+            _CONTENDERS[name],
+            scaled(timing.median, "s"),
+            f"{scaled(timing.low, 's')} to {scaled(timing.high, 's')}",
+            f"{measured.speedups[name]:.2f}x" if name in measured.speedups else "",
+        )
+        for name, timing in measured.timings.items()
+    ]
+    table([f"Measured, {runs} runs each", "Median", "Middle half", "Eaves's speed-up"], rows, numbers=[1, 2, 3])
+    say(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in measured.shapes.items()) or 'none'}")
+    show_checks(measured.report)
+    for note in measured.notes:
+        say(f"Note: {note}")
+    _write_json(measured, report)
+
+
+def _write_json(record: BaseModel, path: Path | None) -> None:
+    if path is not None:
+        with replacing(path) as file:
+            file.write(record.model_dump_json(indent=2).encode() + b"\n")
+        say(f"Wrote {path}.")

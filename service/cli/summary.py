@@ -1,0 +1,56 @@
+"""A report, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from service.cli.terminal import complain, say, scaled, table
+
+if TYPE_CHECKING:
+    from eaves import Report
+
+_MOST_OPS = 12
+_MOST_RULES = 6
+
+
+def show_change(report: Report) -> None:
+    before, after, weights = report.before, report.after, report.weights
+    changes = {op: after.ops.get(op, 0) - before.ops.get(op, 0) for op in before.ops | after.ops}
+    changed = sorted(filter(changes.get, changes), key=lambda op: (-abs(changes[op]), op))[:_MOST_OPS]
+    counts = [(f"  {op}", before.ops.get(op, 0), after.ops.get(op, 0)) for op in changed]
+    amounts = [
+        ("Arithmetic", before.flops, after.flops, "FLOP"),
+        ("Memory traffic", before.bytes, after.bytes, "B"),
+        ("Weights", weights.before_bytes, weights.after_bytes, "B"),
+        ("Predicted time", before.predicted_seconds, after.predicted_seconds, "s"),
+    ]
+    rows = [(label, scaled(old, unit), scaled(new, unit)) for label, old, new, unit in amounts]
+    table(["", "Before", "After"], [("Nodes", before.nodes, after.nodes), *counts, *rows], numbers=[1, 2])
+    say(f"Rules: {_most_used(report.rules)}. Search: {report.stop_reason}.")
+
+
+def show_checks(report: Report) -> None:
+    check = report.verification
+    if check.status == "passed":
+        say(
+            f"Verified against {check.reference}: largest error {check.max_error:.2g}, allowed {check.tolerance:g}.",
+            "green",
+        )
+    elif check.status == "unchecked":
+        say("UNCHECKED: the result was not confirmed against an independent run of the original.", "bold yellow")
+    else:
+        say("NOT VERIFIED: checking was switched off.", "bold yellow")
+    if report.fallback:
+        say("FALLBACK: the fully optimized model failed its check, so this one uses fewer rules.", "bold yellow")
+        complain("warning", f"this is a bug in Eaves, please report it: {report.fallback}")
+    for warning in report.warnings:
+        complain("warning", warning)
+    for note in report.notes:
+        say(f"Note: {note}")
+
+
+def _most_used(rules: Mapping[str, int]) -> str:
+    names = sorted(rules, key=lambda name: -rules[name])
+    rest = f" and {len(names) - _MOST_RULES} more" if len(names) > _MOST_RULES else ""
+    return ", ".join(names[:_MOST_RULES]) + rest or "none applied"

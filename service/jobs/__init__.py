@@ -1,0 +1,1 @@
+"""Jobs: their files, their records and the processes that run them."""
