@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from egraph.extract.conversions import Routes
-from egraph.extract.groups import Group, Step, ordered_groups
+from egraph.extract.groups import Group, Step, group_labels, ordered_groups
+from egraph.extract.greedy import critical_paths, greedy
 from egraph.extract.problem import Problem
 
 Needs = frozenset[int]
@@ -13,12 +14,15 @@ Trace = tuple[Any, ...]  # steps and further traces
 Plans = dict[Needs, tuple[float, Trace]]  # per set of classes left to others: the least cost found, and how
 
 MAX_FRONTIER = 12
+CHEAP = 3e-3
+MANY = 4
 
 
 def search_frontiers(problem: Problem, width: int) -> dict[int, int]:
     if not problem.roots:
         return {}
-    groups = ordered_groups(problem)
+    label = group_labels(problem)
+    groups = ordered_groups(amortize(problem, label), label)
     search = _Search(groups, width)
     for index, region in enumerate(_regions(groups, search.group_of)):
         search.summarize(index, region)
@@ -31,7 +35,29 @@ def search_frontiers(problem: Problem, width: int) -> dict[int, int]:
             choices.update((problem.owners[node], node) for node in trace.nodes)
         else:
             stack.extend(trace)
-    return choices
+    return greedy(problem, choices)
+
+
+def amortize(problem: Problem, label: dict[int, int]) -> Problem:
+    """Let nodes pay a share of a cheap class that many use, such as a scalar or a mask, instead of needing it."""
+    users: dict[int, set[int]] = defaultdict(set)
+    for eclass, needs in zip(problem.owners, problem.children, strict=True):
+        for child in needs:
+            users[label[child]].add(label[eclass])
+    paths = critical_paths(problem)
+    cheap = CHEAP * max(paths[root] for root in problem.roots)
+    dear = {label[eclass] for eclass, path in paths.items() if path > cheap}
+    shares = {
+        eclass: path / len(users[label[eclass]])
+        for eclass, path in paths.items()
+        if label[eclass] not in dear and len(users[label[eclass]]) > MANY
+    }
+    children, costs = list(problem.children), list(problem.costs)
+    for node, needs in enumerate(children):
+        if shared := [child for child in needs if child in shares and label[child] != label[problem.owners[node]]]:
+            children[node] = tuple(child for child in needs if child not in shared)
+            costs[node] += sum(shares[child] for child in shared)
+    return Problem(problem.owners, children, costs, problem.roots)
 
 
 def _regions(groups: list[Group], group_of: list[int]) -> list[Needs]:
@@ -41,7 +67,7 @@ def _regions(groups: list[Group], group_of: list[int]) -> list[Needs]:
     frontiers: list[Counter[int]] = []  # per group: the groups that its region uses, and from how many places
     regions: list[Needs] = []
     for index, needs in enumerate(inputs):
-        limit = MAX_FRONTIER if index < len(groups) - 1 else len(groups)
+        limit = len(groups) if index == len(groups) - 1 else MAX_FRONTIER
         frontier = Counter(needs)
         private = sorted(-needed for needed in needs if users[needed] == 1)
         claimed: list[int] = []

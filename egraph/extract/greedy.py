@@ -37,3 +37,11 @@ def greedy(problem: Problem, preferred: Mapping[int, int]) -> dict[int, int]:
             if not missing[user] and owners[user] not in choices:
                 heapq.heappush(ready, entry(user, max(paths[child] for child in problem.children[user])))
     return choices
+
+
+def critical_paths(problem: Problem) -> dict[int, float]:
+    """Per class that can be built: the least cost of the dearest path down to a leaf, a lower bound on its cost."""
+    paths: dict[int, float] = {}
+    for eclass, node in greedy(problem, {}).items():
+        paths[eclass] = problem.costs[node] + max((paths[child] for child in problem.children[node]), default=0.0)
+    return paths

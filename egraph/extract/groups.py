@@ -1,11 +1,11 @@
 """An acyclic view of a problem: classes that convert into one another form a group, and groups are put in order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from egraph.extract.graphs import post_order, strong_components
-from egraph.extract.greedy import greedy
+from egraph.extract.greedy import critical_paths
 from egraph.extract.problem import Problem
 
 
@@ -27,25 +27,29 @@ class Group:
     conversions: list[Step]  # need one class of this group
 
 
-def ordered_groups(problem: Problem) -> list[Group]:
+def group_labels(problem: Problem) -> dict[int, int]:
+    """Per class: a label shared by the classes that it converts to and from, through nodes with one child."""
+    unary = [
+        (eclass, needs[0]) for eclass, needs in zip(problem.owners, problem.children, strict=True) if len(needs) == 1
+    ]
+    return strong_components(unary + [(eclass, eclass) for eclass in set(problem.owners)])
+
+
+def ordered_groups(problem: Problem, label: dict[int, int]) -> list[Group]:
     """Children first. The last group has one class, which needs all roots."""
     owners, children = problem.owners, problem.children
-    unary = [(owners[node], needs[0]) for node, needs in enumerate(children) if len(needs) == 1]
-    label = strong_components(unary + [(eclass, eclass) for eclass in set(owners)])
     quotient = Problem(
         [label[eclass] for eclass in owners],
         [tuple({label[child] for child in needs}) for needs in children],
         [1.0] * len(owners),
         tuple(label[root] for root in problem.roots),
     )
-    depth: dict[int, int] = {}
-    for name, node in greedy(quotient, {}).items():
-        depth[name] = 1 + max((depth[child] for child in quotient.children[node]), default=0)
+    depth = critical_paths(quotient)
 
     classes, sources, conversions = defaultdict(list), defaultdict(list), defaultdict(list)
     for eclass, name in label.items():
         classes[name].append(eclass)
-    for node in _acyclic_nodes(quotient, depth):
+    for node in _acyclic_nodes(quotient):
         sources[quotient.owners[node]].append(node)
     for node, needs in enumerate(children):
         if len(needs) == 1 and label[needs[0]] == quotient.owners[node]:
@@ -80,19 +84,23 @@ def ordered_groups(problem: Problem) -> list[Group]:
     return groups
 
 
-def _acyclic_nodes(quotient: Problem, depth: dict[int, int]) -> list[int]:
-    """Break cycles at the nodes that look no nearer to the leaves, so that every group can still be built.
+def _acyclic_nodes(quotient: Problem) -> list[int]:
+    """Break each cycle at the nodes that lead no nearer to a way out of it, so that every group can still be built.
 
-    Nodes with several inputs go first: a merged matmul keeps its slices and loses the concatenation of them.
+    Nodes with several inputs go first: a merged matmul keeps its slices, and loses the concatenation of them.
     """
     owners, children = quotient.owners, quotient.children
     nodes = [node for node, name in enumerate(owners) if name not in children[node]]
     for min_inputs in (2, 1):
         cycle = strong_components({(owners[node], child) for node in nodes for child in children[node]})
-        nodes = [
+        sizes = Counter(cycle.values())
+        cyclic = [node for node in nodes if sizes[cycle.get(owners[node], -1)] > 1]
+        inputs = [tuple(child for child in children[node] if cycle[child] == cycle[owners[node]]) for node in cyclic]
+        depth = critical_paths(Problem([owners[node] for node in cyclic], inputs, [1.0] * len(cyclic), ()))
+        dropped = {
             node
-            for node in nodes
-            if len(children[node]) < min_inputs
-            or all(cycle[c] != cycle[owners[node]] or depth[c] < depth[owners[node]] for c in children[node])
-        ]
+            for node, needs in zip(cyclic, inputs, strict=True)
+            if len(children[node]) >= min_inputs and any(depth[child] >= depth[owners[node]] for child in needs)
+        }
+        nodes = [node for node in nodes if node not in dropped]
     return nodes
