@@ -19,6 +19,7 @@ from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, neutral_element
 from tensor_ir.ops.window import Conv, Pool
+from tensor_ir.types import is_float, is_integer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,7 +58,15 @@ def _store(op: Store, x: jax.Array) -> Any:
 @lowers(Elementwise)
 def _elementwise(op: Elementwise, *operands: jax.Array) -> Any:
     result = JAX_FUNCTIONS[op.function](*operands)
-    return result if op.to is None else lax.convert_element_type(result, op.to)
+    if op.to is not None and result.dtype == bool:
+        # XLA turns a product with a converted boolean into a select, which loses the NaN of 0 * infinity.
+        result = lax.convert_element_type(result, jnp.uint8)
+    if op.to is None:
+        return result
+    if is_float(result.dtype) and is_integer(op.to) and (op.to.itemsize < 4 or op.to == np.uint32):
+        # XLA would saturate a value that is out of range, where NumPy and ONNX Runtime wrap it around.
+        result = lax.convert_element_type(result, np.int64 if op.to == np.uint32 else np.int32)
+    return lax.convert_element_type(result, op.to)
 
 
 @lowers(Bitcast)
@@ -67,8 +76,10 @@ def _bitcast(op: Bitcast, x: jax.Array) -> jax.Array:
 
 @lowers(Fourier)
 def _fourier(op: Fourier, x: jax.Array) -> jax.Array:
-    result = (jnp.fft.ifft if op.inverse else jnp.fft.fft)(lax.complex(x[..., 0], x[..., 1]), axis=op.axis)
-    return jnp.stack([result.real, result.imag], -1)
+    # In single precision, the rounding of large bins swamps those that should be zero.
+    wide = x.astype(jnp.float64)
+    result = (jnp.fft.ifft if op.inverse else jnp.fft.fft)(lax.complex(wide[..., 0], wide[..., 1]), axis=op.axis)
+    return jnp.stack([result.real, result.imag], -1).astype(x.dtype)
 
 
 @lowers(Transpose)
@@ -88,8 +99,6 @@ def _broadcast(op: Broadcast, x: jax.Array) -> jax.Array:
 
 @lowers(Slice)
 def _slice(op: Slice, x: jax.Array) -> jax.Array:
-    if 0 in op.sizes:
-        return jnp.zeros(op.sizes, x.dtype)
     backwards = [axis for axis, step in enumerate(op.steps) if step < 0]
     starts: list[Any] = [
         x.shape[axis] - 1 - start if axis in backwards else start for axis, start in enumerate(op.starts)
@@ -110,6 +119,12 @@ def _pad(op: Pad, x: jax.Array, fill: jax.Array) -> jax.Array:
     return lax.pad(x, fill, amounts)
 
 
+def _table(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """JAX refuses to index an empty axis, even in the body of a loop that makes no turn."""
+    shape = [1 if axis in axes and dim == 0 else dim for axis, dim in enumerate(x.shape)]
+    return x if tuple(shape) == x.shape else jnp.zeros(shape, x.dtype)
+
+
 def _wrapped(indices: jax.Array, size: int) -> jax.Array:
     indices = indices.astype(jnp.int64)
     return jnp.where(indices < 0, indices + size, indices)
@@ -117,11 +132,12 @@ def _wrapped(indices: jax.Array, size: int) -> jax.Array:
 
 @lowers(Gather)
 def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> jax.Array:
-    return jnp.take(x, _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
+    return jnp.take(_table(x, [op.axis]), _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
 
 
 @lowers(GatherElements)
 def _gather_elements(op: GatherElements, x: jax.Array, indices: jax.Array) -> jax.Array:
+    x = _table(x, [op.axis])
     size = x.shape[op.axis]
     x = lax.slice(x, [0] * x.ndim, [size if axis == op.axis else dim for axis, dim in enumerate(indices.shape)])
     return jnp.take_along_axis(x, _wrapped(indices, size), op.axis, mode="clip")
@@ -134,11 +150,17 @@ def _columns(indices: jax.Array) -> tuple[jax.Array, ...]:
 @lowers(GatherNd)
 def _gather_nd(op: GatherNd, x: jax.Array, indices: jax.Array) -> jax.Array:
     batch = (lax.broadcasted_iota(jnp.int32, indices.shape[:-1], axis) for axis in range(op.batch_rank))
-    return x.at[(*batch, *_columns(indices))].get(mode="clip")
+    if (depth := op.batch_rank + indices.shape[-1]) == 0:
+        return jnp.broadcast_to(x, (*indices.shape[:-1], *x.shape))
+    return _table(x, range(depth)).at[(*batch, *_columns(indices))].get(mode="clip")
 
 
 @lowers(Scatter)
 def _scatter(op: Scatter, x: jax.Array, indices: jax.Array, updates: jax.Array) -> Any:
+    if indices.shape[-1] == 0:
+        return _scatter(op, x[None], jnp.zeros((*indices.shape[:-1], 1), indices.dtype), updates)[0]
+    if x.dtype == bool:
+        return _scatter(op, x.astype(jnp.int32), indices, updates.astype(jnp.int32)) != 0
     combine = "multiply" if op.combine == "mul" else op.combine
     return getattr(x.at[_columns(indices)], combine)(updates, mode="clip")
 

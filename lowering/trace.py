@@ -3,20 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from lowering.primitives import LOWERINGS
+from lowering.rounding import shielded_nodes
 from tensor_ir.binding import map_dims
 from tensor_ir.dims import evaluate_dim
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import Composite
-from tensor_ir.ops.control import If, While
+from tensor_ir.ops.control import If, Store, While
 from tensor_ir.ops.leaves import Constant, Random
+from tensor_ir.types import TensorType
 from tensor_ir.weights import Weight
+
+T = TypeVar("T")
 
 _SYMBOLIC_FUNCTIONS = {
     "floordiv": lambda a, b: a // b,
@@ -53,17 +57,28 @@ class Tracer:
 
     def trace(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        shielded = shielded_nodes(graph)
         for node in graph.nodes:
             if node not in values:
-                values[node] = self._lower(node, [values[operand] for operand in node.inputs])
+                operands = [values[operand] for operand in node.inputs]
+                if node in shielded:
+                    operands[-1] = LOWERINGS[Store](Store(), operands[-1])
+                values[node] = self._lower(node, operands)
         return [values[node] for node in graph.outputs]
+
+    def _sized(self, value: T) -> T:
+        """An op or a shape with JAX's symbolic dims in place of the IR's."""
+        if not self.sizes:
+            return value
+        return map_dims(value, lambda dim: evaluate_dim(dim, self.sizes.__getitem__, _SYMBOLIC_FUNCTIONS))
 
     def _lower(self, node: Node, operands: list[Any]) -> Any:
         op = node.op
+        if isinstance(node.type, TensorType) and 0 in node.shape:
+            return jnp.zeros(self._sized(node.shape), node.dtype)
         if isinstance(op, Composite) and type(op) not in LOWERINGS:
             return self.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
-        if self.sizes:
-            op = map_dims(op, lambda dim: evaluate_dim(dim, self.sizes.__getitem__, _SYMBOLIC_FUNCTIONS))
+        op = self._sized(op)
         match op:
             case Constant(weight):
                 return self.weights[weight] if weight.small is None else jnp.asarray(weight.small)

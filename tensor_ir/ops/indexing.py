@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensor_ir.dims import Shape, static
+from tensor_ir.dims import Shape, at_most, is_static, static
 from tensor_ir.ops.base import Op, require, require_axes
 from tensor_ir.types import Array, TensorType, Type, is_integer
 
 
 def _require_indices(indices: TensorType) -> None:
     require(is_integer(indices.dtype), "indices must be integers, not {}", indices)
+
+
+def _may_equal(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(x == y or not is_static((x, y)) for x, y in zip(a, b, strict=True))
 
 
 def _index_depth(x: TensorType, indices: TensorType, skipped: int = 0) -> int:
@@ -60,7 +64,9 @@ class GatherElements(_Lookup):
     def infer(self, x: TensorType, indices: TensorType) -> Type:
         require_axes([self.axis], x)
         _require_indices(indices)
-        require(indices.rank == x.rank, "{} cannot index {}", indices, x)
+        others = (pair for axis, pair in enumerate(zip(x.shape, indices.shape, strict=False)) if axis != self.axis)
+        fits = indices.rank == x.rank and not any(at_most(dim + 1, asked) for dim, asked in others)
+        require(fits, "{} cannot index {}", indices, x)
         return x.with_shape(indices.shape)
 
     def evaluate(self, x: Array, indices: Array) -> Array:
@@ -76,13 +82,15 @@ class GatherNd(_Lookup):
     batch_rank: int = 0
 
     def infer(self, x: TensorType, indices: TensorType) -> Type:
-        depth = _index_depth(x, indices, self.batch_rank)
+        depth, shared = _index_depth(x, indices, self.batch_rank), slice(self.batch_rank)
+        fits = self.batch_rank >= 0 and _may_equal(x.shape[shared], indices.shape[shared])
+        require(fits, "{} and {} do not share {} axes", x, indices, self.batch_rank)
         return x.with_shape((*indices.shape[:-1], *x.shape[self.batch_rank + depth :]))
 
     def evaluate(self, x: Array, indices: Array) -> Array:
         batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_rank]
         columns = [_clamped(indices[..., i], x.shape[self.batch_rank + i]) for i in range(indices.shape[-1])]
-        return np.asarray(x[(*batch, *columns)])
+        return np.asarray(x[None][(np.zeros(indices.shape[:-1], np.int64), *batch, *columns)])
 
 
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -96,19 +104,22 @@ class Scatter(Op):
     combine: str = "set"
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> Type:
-        rank = indices.rank - 1 + x.rank - _index_depth(x, indices)
-        require(updates.dtype == x.dtype and updates.rank == rank, "cannot scatter {} into {}", updates, x)
+        shape = (*indices.shape[:-1], *x.shape[_index_depth(x, indices) :])
+        fits = updates.dtype == x.dtype and _may_equal(updates.shape, shape)
+        require(fits, "cannot scatter {} into {} at {}", updates, x, indices)
         require(self.combine == "set" or self.combine in _COMBINERS, "unknown reduction {}", self.combine)
         return x
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
-        result = x.copy()
-        where = tuple(_clamped(indices[..., i], x.shape[i]) for i in range(indices.shape[-1]))
+        # A leading axis of size 1 lets indices with no columns address the whole tensor.
+        result = x[None].copy()
+        columns = (_clamped(indices[..., i], x.shape[i]) for i in range(indices.shape[-1]))
+        where = (np.zeros(indices.shape[:-1], np.int64), *columns)
         if self.combine == "set":
             result[where] = updates
         else:
             _COMBINERS[self.combine].at(result, where, updates)
-        return result
+        return np.asarray(result[0])
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class ArgReduce(_AlongAxes):
     def infer(self, x: TensorType) -> Type:
         require_axes([self.axis], x)
         require(self.reducer in ("max", "min"), "{} on {}", self, x)
+        require(x.shape[self.axis] != 0, "axis {} of {} is empty", self.axis, x)
         return TensorType(INT64, collapsed(x.shape, (self.axis,)))
 
     def evaluate(self, x: Array) -> Any:

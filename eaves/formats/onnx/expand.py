@@ -7,10 +7,10 @@ from functools import lru_cache
 import onnx
 import onnx_ir as ir
 
-from eaves.formats.onnx.call import Call, CannotConvertError, op_label, require_tensors
+from eaves.formats.onnx.call import Call, CannotConvertError, require_tensors
 from eaves.formats.onnx.ops import CONVERTERS
 from eaves.formats.onnx.scope import RefusedNodesError
-from eaves.formats.onnx.signature import Signature, find_signature
+from eaves.formats.onnx.signature import NEWEST_OPSET, Signature, find_signature
 from eaves.formats.onnx.types import type_to_onnx
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
@@ -21,23 +21,25 @@ NO_CONVERTER = "Eaves has no XLA form of this op"
 def expand(call: Call) -> Sequence[Node | None]:
     if (inlined := inline_local_function(call)) is not None:
         return inlined
-    if not can_expand(call.node, call.opset):
+    if not call.node.domain and call.opset > NEWEST_OPSET:
+        raise CannotConvertError(f"opset {call.opset} is newer than the installed onnx's {NEWEST_OPSET}; upgrade onnx")
+    if not can_expand(call.node.domain, call.op_type, call.opset):
         raise CannotConvertError(NO_CONVERTER)
     if call.label not in CONVERTERS:
         require_tensors(call.operands)
         return read_standard_body(call)
-    if call.signature is None and not call.node.domain:
+    if call.signature is None:
         # ONNX Runtime accepts some ops in opsets that precede them.
-        call = replace(call, signature=find_signature("", call.op_type, onnx.defs.onnx_opset_version()))
+        call = replace(call, signature=find_signature("", call.op_type, NEWEST_OPSET))
         if call.signature:
             call.signature.check(call.inputs, call.attributes, len(call.node.outputs))
     results = CONVERTERS[call.label](call)
     return [results] if isinstance(results, Node) else results
 
 
-def can_expand(node: ir.Node, opset: int) -> bool:
-    signature = find_signature(node.domain, node.op_type, opset)
-    return op_label(node) in CONVERTERS or (signature is not None and bool(_body_versions(signature)))
+def can_expand(domain: str, op_type: str, opset: int) -> bool:
+    signature = find_signature(domain, op_type, opset)
+    return (not domain and op_type in CONVERTERS) or (signature is not None and bool(_body_versions(signature)))
 
 
 def inline_local_function(call: Call) -> list[Node] | None:

@@ -11,6 +11,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf import json_format, message, text_format
 
+from eaves.formats.onnx.functions import check_functions
+from eaves.formats.onnx.sparse import densified
 from eaves.formats.onnx.structure import check_structure
 from eaves.formats.onnx.tensors import check_tensors, stored_tensors
 from tensor_ir.errors import InvalidModelError
@@ -55,7 +57,9 @@ def load_onnx(source: str | PathLike[str] | bytes | onnx.ModelProto) -> OnnxMode
         original = original if binary else proto
     check_structure(proto)
     check_tensors(proto, folder)
-    return OnnxModel(_deserialize(proto, folder), folder, original)
+    model = _deserialize(densified(proto), folder)
+    check_functions(model)
+    return OnnxModel(model, folder, original)
 
 
 def _read(path: Path, label: str) -> bytes:

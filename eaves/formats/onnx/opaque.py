@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from eaves.formats.onnx.call import Call
 from eaves.formats.onnx.expand import named_attributes
+from eaves.formats.onnx.functions import graph_attributes
 from eaves.formats.onnx.region import Region, parameters
-from eaves.formats.onnx.scope import Context, graph_attributes
+from eaves.formats.onnx.scope import Context
 from eaves.formats.onnx.types import declared_type, type_from_onnx, type_to_onnx
 from tensor_ir import build
 from tensor_ir.dims import is_static

@@ -7,11 +7,11 @@ import numpy as np
 
 from eaves.formats.onnx.call import Call, CannotConvertError
 from eaves.formats.onnx.expand import expand, inline_local_function
+from eaves.formats.onnx.functions import graph_attributes
 from eaves.formats.onnx.opaque import opaque
 from eaves.formats.onnx.ops.control import taken_branch
 from eaves.formats.onnx.ops.shapes import shape_dims
 from eaves.formats.onnx.region import is_fixed
-from eaves.formats.onnx.scope import graph_attributes
 from eaves.formats.onnx.writable import converts_well, has_spelling
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import TypeRuleError

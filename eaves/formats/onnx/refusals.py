@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from eaves.formats.onnx.call import op_label
 from eaves.formats.onnx.expand import NO_CONVERTER, can_expand
-from eaves.formats.onnx.scope import Refusal, graph_attributes
+from eaves.formats.onnx.functions import inner_graphs
+from eaves.formats.onnx.scope import Refusal
 from tensor_ir.graph import Node
 from tensor_ir.ops.leaves import Parameter
 from tensor_ir.walk import post_order
@@ -17,8 +18,7 @@ _NAMES_SHOWN = 3
 
 def describe_refusals(refusals: Sequence[Refusal], model: ir.Model) -> str:
     def inside(node: ir.Node) -> list[ir.Node]:
-        function = model.functions.get(node.op_identifier())
-        return [*(function or ()), *(inner for graph in graph_attributes(node) for inner in graph)]
+        return [inner for graph in inner_graphs(node, model) for inner in graph]
 
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for refusal in refusals:
@@ -27,9 +27,8 @@ def describe_refusals(refusals: Sequence[Refusal], model: ir.Model) -> str:
                 refusal.name
             )
     for node in post_order((refusal.node for refusal in refusals if refusal.skipped), inside):
-        if node.op_identifier() not in model.functions and not can_expand(
-            node, model.opset_imports.get(node.domain, 1)
-        ):
+        opset = model.opset_imports.get(node.domain, 1)
+        if node.op_identifier() not in model.functions and not can_expand(node.domain, node.op_type, opset):
             names[op_label(node), NO_CONVERTER].append(node.name or node.outputs[0].name or "")
     lines = [f"  {label} ({_listed(nodes)}): {reason}" for (label, reason), nodes in names.items()]
     return "\n".join(

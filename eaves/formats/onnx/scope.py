@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from eaves.formats.onnx.call import Call, CannotConvertError
+from eaves.formats.onnx.functions import graph_attributes
 from eaves.formats.onnx.region import Region, is_fixed
 from eaves.formats.onnx.shape_values import ShapeValues, dims_node
 from eaves.formats.onnx.signature import find_signature
@@ -151,6 +152,8 @@ class Scope:
             for key, attribute in node.attributes.items()
             if not attribute.ref_attr_name or attribute.ref_attr_name in self.bindings
         }
+        if not node.domain and "" not in self.opsets:
+            raise TypeRuleError("the model imports no version of the standard opset")
         opset = self.opsets.get(node.domain, 1)
         signature = find_signature(node.domain, node.op_type, opset)
         if signature and self.owner is None:
@@ -167,14 +170,6 @@ class Scope:
         if dims is None or symbols_in(tuple(dims.flat)) - self.context.input_symbols:
             return node
         return dims_node(dims, node.dtype)
-
-
-def graph_attributes(node: ir.Node) -> list[ir.Graph]:
-    graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) and not attribute.is_ref():
-            graphs += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
-    return graphs
 
 
 def _live_nodes(graph: ir.Graph) -> list[ir.Node]:

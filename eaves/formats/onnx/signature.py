@@ -14,6 +14,8 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.types import TensorType
 
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
 
 @dataclass(frozen=True)
 class _Operand:
@@ -24,7 +26,8 @@ class _Operand:
 
 @dataclass(frozen=True)
 class Signature:
-    schema: OpSchema
+    schema: Any
+    """An `OpSchema`, whose stubs lack its function bodies."""
     operands: tuple[_Operand, ...]
     attribute_types: Mapping[str, int]
     required: frozenset[str]
@@ -54,6 +57,9 @@ class Signature:
 
 @cache
 def find_signature(domain: str, op_type: str, opset: int) -> Signature | None:
+    """None for an op that is not in the standard, or whose opset is newer than the installed one."""
+    if not domain and opset > NEWEST_OPSET:
+        return None
     try:
         schema = onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
@@ -62,7 +68,7 @@ def find_signature(domain: str, op_type: str, opset: int) -> Signature | None:
     return Signature(
         schema,
         tuple(map(_operand, schema.inputs)),
-        {name: int(attribute.type) for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         {
             name: ir.serde.deserialize_attribute(attribute.default_value)

@@ -57,9 +57,7 @@ def _check_external(tensor: onnx.TensorProto, size: int, folder: Path | None) ->
         if Path(location).is_absolute() or ".." in Path(location).parts or not path.is_relative_to(folder.resolve()):
             raise InvalidModelError(f"{subject}, which leads out of the model's folder; copy it beside the model")
         if not path.is_file():
-            raise InvalidModelError(
-                f"{subject}, which is missing from the model's folder; over HTTP, zip the two"
-            )
+            raise InvalidModelError(f"{subject}, which is missing from the model's folder; over HTTP, zip the two")
         with path.open("rb"):
             status = path.stat()
     except (OSError, ValueError, RuntimeError, TypeError) as error:

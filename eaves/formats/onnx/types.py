@@ -24,7 +24,8 @@ def code_of(dtype: DType) -> int:
 
 
 def declared_type(value: ir.Value) -> onnx.TypeProto:
-    return ir.serde.serialize_value(value).type
+    proto: onnx.TypeProto = ir.serde.serialize_value(value).type
+    return proto
 
 
 def type_from_onnx(proto: onnx.TypeProto, dim: Callable[[int, str], Dim]) -> Type:

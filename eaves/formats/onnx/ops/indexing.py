@@ -3,14 +3,14 @@
 import numpy as np
 
 from eaves.formats.onnx.call import Call, CannotConvertError, converts, normal_axis, require_plannable
-from eaves.formats.onnx.ops.common import along, iota, replace_axis, scalar, select, stack, unsqueeze
+from eaves.formats.onnx.ops.common import along, iota, replace_axis, scalar, select, stack, unsqueeze, widen
 from tensor_ir import build
 from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import Constant
-from tensor_ir.types import INT64
+from tensor_ir.types import INT64, is_float
 
 
 def _as_slice(x: Node, axis: int, indices: Node) -> Node | None:
@@ -41,24 +41,32 @@ converts("GatherElements")(lambda call: build.apply(GatherElements(call.axis(cal
 converts("GatherND")(lambda call: build.apply(GatherNd(call.attr("batch_dims", 0)), *call.operands))
 
 
-def _combiner(call: Call) -> str:
-    return call.choice("reduction", {"none": "set"} | {name: name for name in ("add", "mul", "max", "min")}, "none")
+def _scatter(call: Call, x: Node, places: Node, updates: Node) -> Node:
+    combiners = {"none": "set"} | {name: name for name in ("add", "mul", "max", "min", "mean")}
+    if (combine := call.choice("reduction", combiners, "none")) != "mean":
+        return build.apply(Scatter(combine), x, places, updates)
+    x, updates = (widen(each) if is_float(x.dtype) else build.convert(each, INT64) for each in (x, updates))
+    total = build.apply(Scatter("add"), x, places, updates)
+    ones = [build.full(each.shape, 1, x.dtype) for each in (x, updates)]
+    count = build.apply(Scatter("add"), ones[0], places, ones[1])
+    total = total if is_float(x.dtype) else build.sub(total, build.call("mod", total, count))
+    return build.convert(build.div(total, count), call[0].dtype)
 
 
-converts("ScatterND")(lambda call: build.apply(Scatter(_combiner(call)), *call.operands))
+converts("ScatterND")(lambda call: _scatter(call, *call.operands))
 
 
-def _scatter_along(combine: str, x: Node, axis: int, places: Node, updates: Node) -> Node:
+def _scatter_along(call: Call, x: Node, axis: int, places: Node, updates: Node) -> Node:
     """The places cover the first axes of the updates."""
     columns = [places if each == axis else iota(updates.shape[each], each, places.rank) for each in range(places.rank)]
-    return build.apply(Scatter(combine), x, stack(columns, places.rank), updates)
+    return _scatter(call, x, stack(columns, places.rank), updates)
 
 
 @converts("ScatterElements", "Scatter")
 def _scatter_elements(call: Call) -> Node:
     x, places, updates = call.operands
     require(x.rank == places.rank == updates.rank, "{} and {} do not fit {}", places.type, updates.type, x.type)
-    return _scatter_along(_combiner(call), x, call.axis(x.rank), build.convert(places, INT64), updates)
+    return _scatter_along(call, x, call.axis(x.rank), build.convert(places, INT64), updates)
 
 
 @converts("TensorScatter")
@@ -70,7 +78,7 @@ def _tensor_scatter(call: Call) -> Node:
     places = build.add(places, along(starts, 0, axis + 1)) if starts else places
     if call.choice("mode", {"linear": False, "circular": True}):
         places = build.call("mod", places, scalar(cache.shape[axis]))
-    return _scatter_along("set", cache, axis, places, updates)
+    return _scatter_along(call, cache, axis, places, updates)
 
 
 @converts("OneHot")

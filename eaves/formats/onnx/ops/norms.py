@@ -3,6 +3,7 @@
 from eaves.formats.onnx.call import Call, converts, normal_axes
 from eaves.formats.onnx.ops.common import along, replace_axis, select, widen
 from eaves.formats.onnx.ops.reductions import sum_of_squares
+from eaves.formats.onnx.ops.windows import slide
 from eaves.formats.onnx.types import dtype_of
 from tensor_ir import build
 from tensor_ir.graph import Node
@@ -26,8 +27,11 @@ converts("Softmax")(lambda call: build.apply(Softmax(_softmax_axes(call)), call[
 def _log_softmax(call: Call) -> Node:
     x, axes = widen(call[0]), _softmax_axes(call)
     shifted = build.sub(x, build.reduce("max", x, axes))
-    total = build.reduce("sum", build.call("exp", shifted), axes)
-    return build.convert(build.sub(shifted, build.call("log", total)), call[0].dtype)
+    # The sum is taken less the 1 that the largest element gives, which would round away the smallest shares.
+    peaks = build.convert(build.call("eq", shifted, 0), x.dtype)
+    others = build.reduce("sum", build.sub(build.call("exp", shifted), peaks), axes)
+    excess = build.add(others, build.sub(build.reduce("sum", peaks, axes), 1))
+    return build.convert(build.sub(shifted, build.call("log1p", excess)), call[0].dtype)
 
 
 def _moments(x: Node, axes: list[int]) -> tuple[Node, Node]:
@@ -103,8 +107,9 @@ def _group_norm(call: Call) -> Node:
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(call: Call) -> Node:
     x = widen(call[0])
-    mean, variance = _moments(x, normal_axes(call.attr("axes"), x.rank))
-    return build.convert(build.div(build.sub(x, mean), build.add(build.call("sqrt", variance), 1e-9)), call[0].dtype)
+    mean, variance = _moments(x, normal_axes(call.attr("axes") or range(x.rank), x.rank))
+    deviation = build.add(build.call("sqrt", variance), call.attr("epsilon", 1e-9))
+    return build.convert(build.div(build.sub(x, mean), deviation), call[0].dtype)
 
 
 @converts("LpNormalization")
@@ -122,6 +127,6 @@ def _lp_norm(call: Call) -> Node:
 def _local_response_norm(call: Call) -> Node:
     x, size = widen(call[0]), call.attr("size")
     sweeps = (Sweep(), Sweep(size, 1, (size - 1) // 2, size // 2), *[Sweep()] * (x.rank - 2))
-    energy = build.apply(Pool("sum", sweeps), build.mul(x, x))
+    energy = slide(Pool("sum", sweeps), build.mul(x, x))
     base = build.add(build.mul(energy, call.attr("alpha") / size), call.attr("bias"))
     return build.convert(build.mul(x, build.call("pow", base, -call.attr("beta"))), call[0].dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from eaves.formats.onnx.call import Call, CannotConvertError, converts, fixed
 from eaves.formats.onnx.ops.common import iota, require_rank, scalar, select, stack, unsqueeze, widen
 from eaves.formats.onnx.ops.shapes import target_shape
-from eaves.formats.onnx.ops.windows import reach, stated_sweeps, sweeps_of
+from eaves.formats.onnx.ops.windows import reach, slide, stated_sweeps, sweeps_of
 from tensor_ir import build
 from tensor_ir.dims import Dim, maximum, minimum, product
 from tensor_ir.graph import Node
@@ -34,7 +34,7 @@ def _pool_sweeps(call: Call) -> tuple[list[Sweep], list[Sweep]]:
 
 
 def _pool(reducer: str, x: Node, sweeps: Sequence[Sweep]) -> Node:
-    return build.apply(Pool(reducer, (Sweep(), Sweep(), *sweeps)), x)
+    return slide(Pool(reducer, (Sweep(), Sweep(), *sweeps)), x)
 
 
 def _flat_places(shape: Sequence[Dim], order: Sequence[int]) -> Node:
@@ -74,6 +74,8 @@ def _average_pool(call: Call) -> Node:
         return _pool("mean_inside", x, sweeps)
     if stated == sweeps:
         return _pool("mean", x, sweeps)
+    if any(sweep.dilation > 1 for sweep in sweeps):
+        raise CannotConvertError("runtimes disagree on how to count a dilated window that ceil_mode lets stick out")
     # The stated padding counts, but not the room that rounding up adds.
     beyond = [maximum(sweep.high - own.high, 0) for own, sweep in zip(stated, sweeps, strict=True)]
     high = [sweep.high - extra for sweep, extra in zip(sweeps, beyond, strict=True)]

@@ -32,13 +32,14 @@ def _scaled(x: Node, factor: float) -> Node:
 @converts("Gemm")
 def _gemm(call: Call) -> Node:
     a, b, bias = call[0], call[1], call.optional(2)
-    require_rank(a, 2)
     require_rank(b, 2)
-    dot = Dot.of("ki" if call.attr("transA") else "ik", "jk" if call.attr("transB") else "kj", "ij")
+    require(a.rank == 2 or (a.rank and call.opset >= 29), "{} is not a matrix", a.type)
+    rows: list[Hashable] = list(range(a.rank - 1))
+    left = [*rows[:-1], "k", *rows[-1:]] if call.attr("transA") else [*rows, "k"]
+    dot = Dot.of(left, "jk" if call.attr("transB") else "kj", [*rows, "j"])
     result = _scaled(build.apply(dot, a, b), call.attr("alpha"))
     if bias is None or call.attr("beta") == 0:
         return result
-    require_rank(bias, 0, 1, 2)
     return build.add(result, build.broadcast(_scaled(bias, call.attr("beta")), result.shape))
 
 
@@ -52,7 +53,8 @@ def _labels(subscripts: str, rank: int) -> list[Hashable]:
 
 
 def _sum_out(x: Node, labels: list[Hashable], axes: list[int]) -> _Term:
-    return build.squeeze(build.reduce("sum", x, axes), axes), [l for a, l in enumerate(labels) if a not in axes]  # noqa: E741
+    kept = [label for axis, label in enumerate(labels) if axis not in axes]
+    return build.squeeze(build.reduce("sum", x, axes), axes), kept
 
 
 def _take_diagonals(x: Node, labels: list[Hashable]) -> _Term:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from eaves.formats.onnx.call import Call, converts, normal_axis
 from eaves.formats.onnx.ops.common import flip, iota, scalar, select, widen
 from tensor_ir import build
-from tensor_ir.dims import is_static, product
+from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import GatherElements
@@ -62,7 +62,6 @@ def _global_pool(call: Call) -> Node:
 
 
 def _arg_reduce(reducer: str, x: Node, axis: int) -> Node:
-    require(x.shape[axis] != 0, "axis {} of {} is empty", axis, x.type)
     return build.apply(ArgReduce(reducer, axis), x)
 
 
@@ -102,7 +101,7 @@ def _cumulative(call: Call) -> Node:
 def _top_k(call: Call) -> list[Node]:
     x = call[0]
     axis, count = call.axis(x.rank), call.attr("k") if call.opset < 10 else call.dim(1)
-    require(not is_static([count]) or count >= 0, "k is {}", count)
+    require(not isinstance(count, int) or count >= 0, "k is {}", count)
     order = build.apply(ArgSort(axis, descending=bool(call.attr("largest", 1))), x)
     places = build.slice_axis(order, axis, 0, count)
     return [build.apply(GatherElements(axis), x, places), places]

@@ -2,7 +2,7 @@
 
 import itertools
 
-from eaves.formats.onnx.call import Call, CannotConvertError, converts, fixed, normal_axes
+from eaves.formats.onnx.call import Call, converts, fixed, normal_axes
 from eaves.formats.onnx.ops.common import iota, scalar
 from tensor_ir import build
 from tensor_ir.dims import Dim, at_most, is_static, maximum, minimum
@@ -100,17 +100,17 @@ def _pad(call: Call) -> Node:
     low: list[Dim] = [0] * x.rank
     high = list(low)
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        cut_before, cut_after = maximum(-before, 0), maximum(-after, 0)
-        kept = x.shape[axis] - cut_before - cut_after
-        if isinstance(kept, int) and kept < 0:
-            raise CannotConvertError("it crops more than the axis holds")
-        x = build.slice_axis(x, axis, cut_before, kept)
-        low[axis], high[axis] = before + cut_before, after + cut_after
+        start, size = maximum(-before, 0), x.shape[axis] + before + after
+        kept = x.shape[axis] - start - maximum(-after, 0)
+        require(not isinstance(size, int) or size >= 0, "it crops more than axis {} of {} holds", axis, x.type)
+        # An amount that crops more than the axis holds goes on into the other side's padding.
+        overshot = isinstance(kept, int) and kept < 0
+        x = build.slice_axis(x, axis, *((0, 0) if overshot else (start, kept)))
+        low[axis], high[axis] = (size, 0) if overshot else (maximum(before, 0), maximum(after, 0))
     if mode == "constant":
         fill = call.optional(2)
-        return build.pad(
-            x, low, high, build.reshape(fill, ()) if fill and fill.shape != (0,) else call.attr("value", 0)
-        )
+        value = build.reshape(fill, ()) if fill and fill.shape != (0,) else call.attr("value", 0)
+        return build.pad(x, low, high, value)
     for axis in axes:
         if (low[axis], high[axis]) != (0, 0):
             x = _pad_from_inside(x, axis, low[axis], high[axis], mode)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from eaves.formats.onnx.call import Call, converts, fixed
 from eaves.formats.onnx.ops.common import along, flip, replace_axis
 from tensor_ir import build
-from tensor_ir.dims import Dim, maximum
+from tensor_ir.dims import Dim, at_most, maximum, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ops.window import Conv, Pool, Sweep
 
+_MAX_FOLDED_WORK = 1 << 18
 _PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {"": "NOTSET"}
 
 
@@ -46,10 +47,17 @@ def sweeps_of(call: Call, x: Node, kernel: Sequence[int]) -> list[Sweep]:
     return [replace(sweep, **_shared_out(total, padding)) for sweep, total in zip(sweeps, totals, strict=True)]  # type: ignore[arg-type]
 
 
+def slide(op: Conv | Pool, x: Node, *kernel: Node) -> Node:
+    """Apply a window op. Folding one pads and copies its operand for each tap, so only small ones fold."""
+    copies = product(sweep.size * (1 + sweep.low + sweep.high) for sweep in op.sweeps)
+    work = product(x.shape) * copies * product(op.spread if isinstance(op, Conv) else ())
+    return build.apply(op, x, *kernel) if at_most(work, _MAX_FOLDED_WORK) else Node(op, [x, *kernel])
+
+
 def convolve(call: Call, x: Node, kernel: Node) -> Node:
     layout = tuple(range(x.rank))
     sweeps = tuple(sweeps_of(call, x, fixed(kernel.shape[2:])))
-    return build.apply(Conv(sweeps, call.attr("group"), layout, layout), x, kernel)
+    return slide(Conv(sweeps, call.attr("group"), layout, layout), x, kernel)
 
 
 def with_bias(x: Node, bias: Node | None) -> Node:
@@ -89,7 +97,7 @@ def _conv_transpose(call: Call) -> Node:
         for sweep, (low, high) in zip(stated, margins, strict=True)
     )
     layout, spread = tuple(range(x.rank)), tuple(sweep.stride for sweep in stated)
-    result = build.apply(Conv(sweeps, groups, layout, layout, spread if max(spread) > 1 else ()), x, kernel)
+    result = slide(Conv(sweeps, groups, layout, layout, spread if max(spread) > 1 else ()), x, kernel)
     for axis, (low, high) in enumerate(margins, 2):
         start = maximum(-low, 0)
         result = build.slice_axis(result, axis, start, result.shape[axis] - start - maximum(-high, 0))
