@@ -1,5 +1,6 @@
 """Timing an optimized model beside the original."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,8 @@ def bench(
         sample = job.verifier.sampler.samples(ours)[0]
     except CannotRunError as error:
         raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None
-    calls = {name: partial(run, sample.inputs) for name, run in {**contenders, "eaves": ours}.items()}
+    contenders["eaves"] = ours
+    calls: dict[str, Callable[[], object]] = {name: partial(run, sample.inputs) for name, run in contenders.items()}
     try:
         original = partial(Session(job.source.runnable(), optimized=True), {**sample.inputs, **job.bindings.constants})
         original()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir
 
+from eaves.formats.onnx.inputs import feedable_inputs
 from eaves.onnx_facts import DeclaredDims, declared_dims, dims_text
 from eaves.options import Options
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
@@ -26,7 +27,7 @@ class Bindings:
 
 
 def bind_inputs(model: onnx_ir.Model, options: Options) -> Bindings:
-    declared = {str(value.name): value for value in model.graph.inputs}
+    declared = feedable_inputs(model)
     for option in ("input_shapes", "sample_inputs", "constants"):
         for name in getattr(options, option):
             if name not in declared:
@@ -50,7 +51,7 @@ def _arrays(option: str, given: Mapping[str, Any], declared: Mapping[str, onnx_i
         else:
             try:
                 # A copy, since weights are read late and the caller may have changed the array by then.
-                arrays[name] = np.array(as_input(name, value, type_.dtype.numpy()), order="C")
+                arrays[name] = np.array(as_input(name, value, type_.dtype.numpy(), convert=True), order="C")
             except InvalidInputError as error:
                 raise InvalidOptionError(f"{option}: {error}") from None
             _require_fit(option, declared[name], arrays[name].shape)

@@ -3,14 +3,11 @@
 from collections import Counter
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from eaves.bundle.archive import open_bundle
 from eaves.report import Record
 from tensor_ir.ops.leaves import Constant, Parameter
-
-if TYPE_CHECKING:
-    import onnx_ir
 
 
 class Description(Record):
@@ -56,16 +53,15 @@ def _bundle(path: Path) -> Description:
 
 def _onnx(path: Path) -> Description:
     # Describing a bundle needs no ONNX.
+    from eaves.formats.onnx.inputs import feedable_inputs
     from eaves.formats.onnx.load import load_onnx
     from eaves.onnx_facts import count_ops, type_text, weight_bytes
 
-    model: onnx_ir.Model = load_onnx(path).model
+    model = load_onnx(path).model
     ops = count_ops(model)
-    # Before IR version 4, every weight had to be listed as an input.
-    inputs = [value for value in model.graph.inputs if model.ir_version >= 4 or not value.is_initializer()]
     return Description(
         format="onnx",
-        inputs={str(value.name): type_text(value) for value in inputs},
+        inputs={name: type_text(value) for name, value in feedable_inputs(model).items()},
         outputs={str(value.name): type_text(value) for value in model.graph.outputs},
         nodes=sum(ops.values()),
         ops=ops,

@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 import onnx_ir
 
+from eaves.formats.onnx.inputs import NO_NAMES
+
 DeclaredDims: TypeAlias = list[int | str | None] | None
 """Sizes, names, and None for a dynamic dim with no name; or None for an unknown rank."""
 
@@ -24,8 +26,8 @@ def weight_bytes(model: onnx_ir.Model) -> int:
 def declared_dims(value: onnx_ir.Value) -> DeclaredDims:
     if value.shape is None:
         return None
-    # Old exporters write a dynamic dim as -1.
-    return [(dim if dim >= 0 else None) if isinstance(dim, int) else dim.value or None for dim in value.shape]
+    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape)
+    return [None if str(dim) in NO_NAMES else dim for dim in dims]
 
 
 def dims_text(dims: DeclaredDims) -> str:

@@ -23,7 +23,8 @@ from egraph.cost.model import CostModel
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
 from egraph.estimate import Estimate, estimate
-from egraph.rules import Rule, select_rules
+from egraph.rule import Rule
+from egraph.rules import select_rules
 from egraph.search import search
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
 from tensor_ir.spelling import listed
@@ -60,7 +61,7 @@ class Job:
         except InvalidInputError as error:
             raise InvalidOptionError(f"sample_inputs: {error}") from None
         self._costs: CostModel = onnx_costs(self.source) if profile is None else Roofline(profile)
-        if portable and self.rules:
+        if portable:
             self.rules = onnx_rules(self.rules)
 
     def run(self, *, fall_back: bool = True) -> Result:

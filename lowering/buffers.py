@@ -20,8 +20,9 @@ def to_device(array: Array) -> jax.Array:
     start = -space.ctypes.data % _ALIGNMENT
     aligned = space[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     aligned[...] = array
-    with jax.enable_x64(True):
-        placed: jax.Array = jax.device_put(aligned, device(), may_alias=True)
+    # Naming the device in device_put makes JAX 0.10 refuse the array later, if its type is narrower than a byte.
+    with jax.enable_x64(True), jax.default_device(device()):
+        placed: jax.Array = jax.device_put(aligned, may_alias=True)
     return placed.block_until_ready()
 
 

@@ -10,6 +10,7 @@ from jax._src.config import traceback_in_locations_limit
 from jax.stages import Compiled, Lowered
 
 from lowering.trace import Tracer, argument_weights, draws_random, tracing_modes
+from tensor_ir.dims import evaluate_dim
 from tensor_ir.graph import Graph
 from tensor_ir.types import TensorType
 
@@ -32,13 +33,18 @@ def argument_types(graph: Graph) -> list[TensorType]:
     return [*(node.tensor for node in graph.inputs), *seed, *(weight.type for weight in argument_weights(graph))]
 
 
-def as_function(graph: Graph, sizes: Mapping[str, Any] = {}) -> Callable[..., Sequence[Any]]:
+def placeholder(type_: TensorType, sizes: Mapping[str, Any] = {}) -> jax.ShapeDtypeStruct:
+    shape = [evaluate_dim(dim, sizes.__getitem__) for dim in type_.shape]
+    return jax.ShapeDtypeStruct(shape, type_.dtype)  # type: ignore[no-untyped-call]
+
+
+def as_function(graph: Graph, make_tracer: Callable[[Any, Any], Tracer] = Tracer) -> Callable[..., Sequence[Any]]:
     """The graph as a function of the arguments that `argument_types` lists."""
     count, seeded, weights = len(graph.inputs), draws_random(graph), argument_weights(graph)
 
     def main(*arguments: Any) -> Sequence[Any]:
         key = jax.random.wrap_key_data(arguments[count], impl="threefry2x32") if seeded else None
-        tracer = Tracer(dict(zip(weights, arguments[count + seeded :], strict=True)), key, sizes)
+        tracer = make_tracer(dict(zip(weights, arguments[count + seeded :], strict=True)), key)
         return tuple(tracer.trace(graph, arguments[:count]))
 
     return main
@@ -47,15 +53,14 @@ def as_function(graph: Graph, sizes: Mapping[str, Any] = {}) -> Callable[..., Se
 @contextmanager
 def lowering_modes() -> Iterator[None]:
     # Tracebacks would put the caller's file names into the module, and make its bytes depend on the caller.
-    with tracing_modes(), traceback_in_locations_limit(0):
+    with tracing_modes(), jax.default_device(device()), traceback_in_locations_limit(0):
         yield
 
 
 def lower(graph: Graph) -> Lowered:
-    placement = jax.sharding.SingleDeviceSharding(device())
-    arguments = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in argument_types(graph)]
+    arguments = [placeholder(type_) for type_ in argument_types(graph)]
     with lowering_modes():
-        return jax.jit(as_function(graph), out_shardings=placement).lower(*arguments)
+        return jax.jit(as_function(graph)).lower(*arguments)
 
 
 def compile_lowered(lowered: Lowered) -> Compiled:

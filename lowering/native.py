@@ -4,10 +4,10 @@ import platform
 from functools import cache
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from lowering.compile import XLA_OPTIONS, argument_types, device
 from tensor_ir.graph import Graph
@@ -22,7 +22,7 @@ def fingerprint() -> dict[str, str]:
 def _machine() -> dict[str, str]:
     return {
         "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
+        "jaxlib": jaxlib.version.__version__,
         "python": ".".join(platform.python_version_tuple()[:2]),
         "platform": f"{platform.system()} {platform.machine()} {device().platform} {device().device_kind}",
         "cpu_features": " ".join(sorted(name for name, present in __cpu_features__.items() if present)),

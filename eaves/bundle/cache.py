@@ -35,7 +35,7 @@ def compile_cached(graph: Graph) -> Compiled:
 
 
 def executable_bytes(graph: Graph, compiled: Compiled) -> bytes:
-    """XLA never writes the same bytes twice, so the first that it wrote for this graph are kept and used again."""
+    """XLA's bytes depend on what the process compiled before, so the first for this graph are kept and reused."""
     entry = _Entry(lower(graph))
     if (data := entry.read()) is None:
         entry.write(data := dump_executable(compiled))

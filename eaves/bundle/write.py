@@ -15,7 +15,7 @@ from eaves.bundle.manifest import EXECUTABLE, GRAPH, MANIFEST, STABLEHLO, Manife
 from eaves.report import Report
 from lowering.native import fingerprint
 from lowering.program import Program
-from lowering.stablehlo import with_weights_as_arguments
+from lowering.stablehlo import export_graph
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.serialize import encode_graph
 from tensor_ir.types import BFLOAT16, Array
@@ -49,7 +49,7 @@ def write_bundle(file: BinaryIO, program: Program, report: Report) -> None:
         for name, span in shards.items():
             add(name, safetensors.numpy.save({str(i): _storable(program.weight_values(weights[i])) for i in span}))
         with suppress(UnsupportedModelError):  # The graph can keep dims dynamic that StableHLO cannot.
-            add(STABLEHLO, with_weights_as_arguments(program.graph))
+            add(STABLEHLO, export_graph(program.graph).mlir_module_serialized)
         if manifest.executable is not None:
             add(EXECUTABLE, executable_bytes(program.graph, program.executables[0].compiled))
 

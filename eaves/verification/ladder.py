@@ -7,6 +7,7 @@ from functools import partial
 from eaves import onnx_runtime
 from eaves.artifacts import Artifact
 from eaves.bindings import Bindings
+from eaves.formats.onnx.inputs import feedable_inputs
 from eaves.formats.onnx.load import OnnxModel
 from eaves.onnx_runtime import CannotRunError, EndlessRunError, Session
 from eaves.report import Verification
@@ -54,8 +55,7 @@ class Verifier:
     def __init__(self, source: OnnxModel, graph: Graph, bindings: Bindings, tolerance: float | None) -> None:
         """`graph` is the model as read."""
         self._source, self._graph, self._constants = source, graph, bindings.constants
-        declared = {str(value.name): value for value in source.model.graph.inputs}
-        self.sampler = Sampler(graph, declared, bindings.samples)
+        self.sampler = Sampler(graph, feedable_inputs(source.model), bindings.samples)
         self._compare = Comparison(
             default_tolerance(graph) if tolerance is None else tolerance,
             frozenset(random_outputs(graph)),

@@ -12,7 +12,7 @@ from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorTy
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 QUANTIZED_TOLERANCE = 1e-1
 
-_RANDOM_ONNX_OPS = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_RANDOM_ONNX_OPS = ("Random", "Bernoulli", "Multinomial")
 
 
 def default_tolerance(graph: Graph) -> float:
@@ -68,7 +68,8 @@ def _quantizes(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     if isinstance(node.op, Opaque):
-        return node.op.serial is not None and any(word in node.op.label for word in _RANDOM_ONNX_OPS)
+        may_train = node.op.label == "Dropout" and len(node.inputs) == 3
+        return may_train or node.op.label.startswith(_RANDOM_ONNX_OPS)
     return isinstance(node.op, Random)
 
 
