@@ -1,7 +1,7 @@
 """Read, search, build, verify."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from os import PathLike
 from typing import Any, TypeAlias
 
@@ -25,7 +25,7 @@ from egraph.cost.roofline import Roofline
 from egraph.estimate import Estimate, estimate
 from egraph.rule import Rule
 from egraph.rules import select_rules
-from egraph.search import search
+from egraph.search import FREE_WEIGHT_BYTES, search
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
 from tensor_ir.spelling import listed
 
@@ -61,17 +61,16 @@ class Job:
         except InvalidInputError as error:
             raise InvalidOptionError(f"sample_inputs: {error}") from None
         self._costs: CostModel = onnx_costs(self.source) if profile is None else Roofline(profile)
-        if portable:
-            self.rules = onnx_rules(self.rules)
+        self.rules = onnx_rules(self.rules) if portable else [r for r in self.rules if r.family != "portable"]
 
     def run(self, *, fall_back: bool = True) -> Result:
         """Without `fall_back`, which is for tests, a mismatch raises `VerificationError`."""
         if self.options.verify:
-            with self._stages.timed("verify"):
+            with self._stages.timed("verify", announced="reference"):
                 verdict = self.verifier.choose(self._rungs(), self._rung("no rules", []), fall_back)
         else:
             verdict = Verdict(self.build(self.rules), Verification(status="skipped"))
-        return Result(verdict.artifact, self._report(verdict))
+        return Result(verdict.artifact, self._report(verdict), self.source.data_files())
 
     @cached_property
     def verifier(self) -> Verifier:
@@ -95,7 +94,12 @@ class Job:
             return XlaArtifact(outcome)
 
     def _rung(self, description: str, rules: Sequence[Rule]) -> Rung:
-        return Rung(description, partial(self.build, rules))
+        def build() -> Artifact:
+            artifact = self.build(rules)
+            self._stages.announce("verify")
+            return artifact
+
+        return Rung(description, build)
 
     def _rungs(self) -> list[Rung]:
         exact = [rule for rule in self.rules if rule.exact]
@@ -118,7 +122,7 @@ class Job:
             weights=WeightSummary(
                 before_bytes=before.weight_bytes,
                 after_bytes=after.weight_bytes,
-                budget_bytes=int(before.weight_bytes * (1 + self.options.growth_limit)),
+                budget_bytes=int(before.weight_bytes * (1 + self.options.growth_limit)) + FREE_WEIGHT_BYTES,
             ),
             rules=outcome.rules,
             stop_reason=outcome.stop_reason,

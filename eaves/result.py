@@ -8,7 +8,7 @@ import onnx
 import onnx_ir
 
 from eaves.artifacts import Artifact, OnnxArtifact
-from eaves.files import replacing
+from eaves.files import refusing_unwritable, replacing
 from eaves.formats.onnx.write import save_onnx
 from eaves.options import check_suffix
 from eaves.report import Report
@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 class Result:
     """An optimized model, and the report on it."""
 
-    def __init__(self, artifact: Artifact, report: Report) -> None:
+    def __init__(self, artifact: Artifact, report: Report, source_data: set[Path]) -> None:
         self.artifact = artifact
         self.report = report
+        self.source_data = source_data
+        """The external data files of the original."""
 
     def compile(self) -> "Program":
         """The program that was verified."""
@@ -42,12 +44,10 @@ class Result:
         """Write the format that the suffix names, whole or not at all. Gives the files written."""
         path = Path(path)
         suffix = check_suffix(path, self.report.target)
-        try:
+        with refusing_unwritable(path):
             if isinstance(self.artifact, OnnxArtifact):
                 return save_onnx(self.artifact.model, path)
             self._save_program(self.artifact.program, path, suffix)
-        except OSError as error:
-            raise InvalidOptionError(f"cannot write {path}: {error.strerror or error}") from error
         return [path]
 
     def _save_program(self, program: "Program", path: Path, suffix: str) -> None:

@@ -43,11 +43,14 @@ def optimize(
         options.setdefault("target", "onnx")
     options, sources = with_arrays(options), [model, *files_in(options)]
     target = eaves.Options.model_validate(options).target
+    if out is not None:
+        check_suffix(out, target)
     out = out or model.parent / f"{model.stem}{'.optimized.onnx' if target == 'onnx' else '.eaves'}"
     check_writable([out, report], sources)
-    check_suffix(out, target)
     with progress() as announce:
         result = eaves.optimize(model, progress=announce, **options)
+        data = out.with_name(f"{out.name}.data") if target == "onnx" else None
+        check_writable([out, data, report], [*sources, *result.source_data])
         announce("save")
         written = result.save(out)
     show_change(result.report)

@@ -36,6 +36,10 @@ class OnnxModel:
     """Where external data lies, if the model came from a file."""
     original: Path | bytes | onnx.ModelProto = field(repr=False)
 
+    def data_files(self) -> set[Path]:
+        """The files that hold its external data."""
+        return {Path(tensor.path) for tensor in stored_tensors(self.model) if isinstance(tensor, ir.ExternalTensor)}
+
     def runnable(self) -> str | bytes:
         """The untouched original, as ONNX Runtime opens it: a path or a serialized model."""
         if isinstance(self.original, onnx.ModelProto):

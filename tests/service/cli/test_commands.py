@@ -131,7 +131,7 @@ def test_names_cannot_control_the_terminal(small):
 
 
 def test_listings():
-    assert all(rule.name in cli("rules") for rule in eaves.rules()[:3])
+    assert {rule.name for rule in eaves.rules()} <= set(cli("rules").split())
     assert [target["name"] for target in json.loads(cli("targets --json"))] == ["cpu", "onnx"]
     assert cli("--version").split() == ["eaves", eaves.__version__]
 
