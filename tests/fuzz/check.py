@@ -1,0 +1,131 @@
+"""Optimize a random model for both targets, with no fallback, and compare with ONNX Runtime."""
+
+import random
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from eaves import Options
+from eaves.onnx_runtime import CannotRunError, Session
+from eaves.pipeline import Job
+from tests.fuzz.draft import FLOAT16, FLOAT32, FLOAT64
+from tests.fuzz.graphs import PACK, Case, random_case
+
+TOLERANCES = {FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
+"""As a share of an output's largest finite value."""
+SCALE_FLOOR = 1e-2
+
+
+class RandomCosts:
+    """The same offers at random prices. Real prices hide most rules on graphs this small."""
+
+    def __init__(self, costs, seed):
+        self._costs, self._seed = costs, seed
+
+    def offers(self, op, result, operands):
+        rng = random.Random(f"{self._seed} {op.name if op.regions else op} {operands}")
+        price = 1e-4 * rng.lognormvariate(0, 4) if operands else 0
+        return [replace(offer, seconds=price) for offer in self._costs.offers(op, result, operands)]
+
+    def conversions(self, type_):
+        return self._costs.conversions(type_)
+
+
+@dataclass(frozen=True)
+class Reference:
+    case: Case
+    runs: list
+    """Each feed that ONNX Runtime can run, with its outputs."""
+
+
+@dataclass
+class Findings:
+    checked: list[int] = field(default_factory=list)
+    """The seeds whose original ONNX Runtime can run."""
+    faults: list[tuple[int, str]] = field(default_factory=list)
+    rules: set[str] = field(default_factory=set)
+
+
+def check_seeds(seeds):
+    """The graphs of a pack are optimized as one model, which halves the time that each takes."""
+    findings = Findings()
+    for pack, together in groupby(seeds, lambda seed: seed // PACK):
+        references = [each for seed in together if (each := reference(random_case(seed))).runs]
+        findings.checked += [each.case.seed for each in references]
+        for target in ("cpu", "onnx") if references else ():
+            # In each pack, one target has its real prices and the other random ones.
+            _check(references, target, pack if (pack % 2 == 0) == (target == "cpu") else None, findings)
+    return findings
+
+
+def reference(case):
+    runs = []
+    for feed in case.feeds:
+        with suppress(CannotRunError):
+            runs.append((feed, Session(case.model.SerializeToString())(feed)))
+    return Reference(case, runs)
+
+
+def optimized(model, target, price_seed):
+    """A function that runs the result, and the rules that built it."""
+    declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    shapes = {name: [dim.dim_param or dim.dim_value for dim in dims] for name, dims in declared.items()}
+    job = Job(model, Options(target=target, input_shapes=shapes if target == "cpu" else {}, verify=False))
+    if price_seed is not None:
+        job._costs = RandomCosts(job._costs, price_seed)
+    artifact = job.build(job.rules)
+    if target == "cpu":
+        return artifact.program, artifact.outcome.rules
+    written = onnx_ir.to_proto(artifact.model)
+    onnx.checker.check_model(written, full_check=True)
+    return Session(written.SerializeToString()), artifact.outcome.rules
+
+
+def _check(references, target, price_seed, findings):
+    label = target if price_seed is None else f"{target} with random prices"
+    model = onnx.ModelProto()
+    model.CopyFrom(references[0].case.model)
+    for each in references[1:]:
+        model.graph.MergeFrom(each.case.model.graph)
+    try:
+        run, rules = optimized(model, target, price_seed)
+        findings.rules.update(rules)
+        for turn in range(max(len(each.runs) for each in references)):
+            runs = [each.runs[min(turn, len(each.runs) - 1)] for each in references]
+            actual = run({name: array for feed, _ in runs for name, array in feed.items()})
+            assert list(actual) == [output.name for output in model.graph.output]
+            for each, (_, expected) in zip(references, runs, strict=True):
+                if turn < len(each.runs) and (wrong := difference(actual, expected, TOLERANCES[each.case.dtype])):
+                    findings.faults.append((each.case.seed, f"{label}, run {turn}: {wrong}"))
+    except Exception as error:
+        known = len(findings.faults)
+        for each in references if len(references) > 1 else ():
+            _check([each], target, price_seed, findings)
+        if len(findings.faults) == known:
+            place = traceback.extract_tb(error.__traceback__)[-1].name
+            what = f"{label}, pack of {len(references)}: {type(error).__name__} in {place}: {str(error)[:300]}"
+            findings.faults.append((references[0].case.seed, what))
+
+
+def difference(actual, expected, tolerance):
+    """What is wrong with these outputs, if anything."""
+    for name, want in expected.items():
+        got = actual[name]
+        if (got.dtype, got.shape) != (want.dtype, want.shape):
+            return f"{name} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+        if want.dtype.kind != "f":
+            if not np.array_equal(got, want):
+                return f"{name} has other integers"
+            continue
+        got, want, finite = got.astype(FLOAT64), want.astype(FLOAT64), np.isfinite(want)
+        if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+            return f"{name} differs on NaN or infinity"
+        error = np.abs(got[finite] - want[finite]).max(initial=0) / np.abs(want[finite]).max(initial=SCALE_FLOOR)
+        if error > tolerance:
+            return f"{name} is off by {error:.2g}"
+    return None
