@@ -43,6 +43,10 @@ class XlaArtifact:
             return self.program(inputs)
         except InvalidInputError as error:
             raise CannotRunError(str(error)) from None
+        except RuntimeError as error:
+            if "Out of memory" not in str(error):
+                raise
+            raise CannotRunError(str(error)) from None
 
 
 class OnnxArtifact:

@@ -7,6 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from tensor_ir.errors import InvalidOptionError
+
+
+@contextmanager
+def refusing_unwritable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidOptionError(f"cannot write {path}: {error.strerror or error}") from error
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:

@@ -42,7 +42,7 @@ class WeightSummary(Record):
     before_bytes: int
     after_bytes: int
     budget_bytes: int
-    """The most that `max_growth` allows."""
+    """The most that `max_growth` allows, with a few kilobytes that are always free."""
 
 
 class Verification(Record):

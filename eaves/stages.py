@@ -19,10 +19,10 @@ class Stages:
         self._start = self._mark = time.perf_counter()
 
     @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
+    def timed(self, stage: str, announced: str | None = None) -> Iterator[None]:
         self._charge()
         self._open.append(stage)
-        self.announce(stage)
+        self.announce(announced or stage)
         try:
             yield
         finally:

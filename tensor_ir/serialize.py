@@ -8,7 +8,7 @@ import base64
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -22,6 +22,12 @@ from tensor_ir.ops.table import OP_TABLE
 from tensor_ir.types import Array, TensorType
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
+
+_DATA_FAULTS = (
+    *(TypeRuleError, ArithmeticError, AssertionError, AttributeError),
+    *(LookupError, RecursionError, TypeError, ValueError),
+)
+"""What building ops from arbitrary data can raise."""
 
 
 class MalformedGraphError(Exception):
@@ -82,12 +88,12 @@ def decode_graph(data: Any, read_weight: Callable[[int, TensorType], Array]) -> 
     decoder = _Decoder()
     try:
         for number, entry in enumerate(data["weights"]):
-            decoder.add_weight(entry, lambda type_, number=number: read_weight(number, type_))  # type: ignore[misc]
+            decoder.add_weight(entry, partial(read_weight, number))
         for region in data["graphs"]:
             decoder.add_graph(region)
         graph = decoder.graphs[-1]
-    except (TypeRuleError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as e:
-        raise MalformedGraphError(f"{type(e).__name__}: {e}") from e
+    except _DATA_FAULTS as error:
+        raise MalformedGraphError(f"{type(error).__name__}: {error}") from error
     if len(graph.output_names) != len(graph.outputs) or len(graph.input_types) != len(graph.inputs):
         raise MalformedGraphError("its inputs and outputs do not each have a name")
     return graph

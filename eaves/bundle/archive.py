@@ -93,6 +93,8 @@ class Bundle:
         nodes, inputs = graph.all_nodes(), tuple(graph.input_types.values())
         tensors = all(isinstance(node.type, TensorType) for node in (*graph.inputs, *graph.outputs))
         sized = symbols_in(tuple(node.op for node in nodes)) <= symbols_in(inputs)
+        dims = (dim for node in nodes if isinstance(node.type, TensorType) for dim in node.shape)
+        sized &= all(dim >= 0 for dim in dims if isinstance(dim, int))
         if not tensors or not sized or any(isinstance(node.op, Opaque) for node in nodes):
             raise self.damaged("its graph is not one that XLA can run")
         return graph

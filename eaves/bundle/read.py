@@ -6,7 +6,7 @@ from pathlib import Path
 from eaves.bundle.archive import open_bundle
 from eaves.bundle.cache import compile_cached
 from eaves.bundle.manifest import EXECUTABLE
-from eaves.files import replacing
+from eaves.files import refusing_unwritable, replacing
 from lowering.native import fingerprint, load_executable
 from lowering.program import Program
 from lowering.stablehlo import self_contained
@@ -33,5 +33,5 @@ def export_stablehlo(bundle: str | PathLike[str], path: str | PathLike[str]) -> 
     path = Path(path)
     if path.suffix.lower() not in (".mlir", ".mlirbc"):
         raise InvalidOptionError(f"cannot save {path}: StableHLO is written as .mlir or .mlirbc")
-    with open_bundle(Path(bundle)) as opened, replacing(path) as file:
+    with open_bundle(Path(bundle)) as opened, refusing_unwritable(path), replacing(path) as file:
         file.write(self_contained(opened.graph(), Weight.load, as_text=path.suffix.lower() == ".mlir"))

@@ -30,7 +30,9 @@ class Role:
     """Whether it is multiplied by a huge number."""
 
     def absorb(self, other: "Role") -> None:
-        self.limits |= other.limits
+        limits = self.limits | other.limits
+        tightest = sorted(limit for limit in limits if isinstance(limit, int))[:1]
+        self.limits = {*tightest, *(limit for limit in limits if not isinstance(limit, int))}
         self.mask |= other.mask
         self.divisor |= other.divisor
         self.penalty |= other.penalty

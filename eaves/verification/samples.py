@@ -66,7 +66,10 @@ class Sampler:
                     raise
                 except CannotRunError as error:
                     errors.append(error)
-        raise errors[0] if errors else CannotRunError("the inputs are too large to generate")
+        if not self.generates:
+            raise errors[0] if errors else CannotRunError("the samples were tried already")
+        cause = errors[0] if errors else "no size is small enough"
+        raise CannotRunError(f"it takes none of the generated inputs, so pass sample_inputs ({cause})")
 
     def _best_values(self, run: Run, sizes: Mapping[str, int], round_: int) -> Sample:
         def attempt(tame: bool) -> Sample:

@@ -10,8 +10,8 @@ from tensor_ir.ops.movement import Broadcast, Concat, Reshape
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.types import TensorType
 
-MAX_ELEMENTS = 1 << 24
-"""The most elements that generated inputs with dynamic dims may have together."""
+_MAX_CHOSEN_ELEMENTS = 1 << 24
+"""The most elements that inputs may have together, where their sizes are chosen here."""
 
 _USUAL_LENGTHS = (224, 256, 384, 512, 640, 3000, 16000)
 """For models that declare a dim dynamic, but accept only the image or audio size that they were trained at."""
@@ -32,7 +32,8 @@ def candidate_sizes(graph: Graph, given: Mapping[str, int], round_: int) -> Iter
         if len(sizes) < len(axes) or sizes in seen:
             continue
         seen.append(sizes)
-        if not free or sum(bind(type_, sizes).size for type_ in dynamic) <= MAX_ELEMENTS:
+        chosen_elements = sum(bind(type_, sizes).size for type_ in dynamic) if free else 0
+        if chosen_elements <= _MAX_CHOSEN_ELEMENTS:
             yield sizes
 
 

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
+from eaves.onnx_runtime import CannotRunError
 from eaves.verification.roles import Role, input_roles
 from tensor_ir.binding import bind
 from tensor_ir.dims import static, substitute
 from tensor_ir.graph import Graph
 from tensor_ir.types import BOOL, Array, TensorType, is_float, is_integer
+
+MAX_ELEMENTS = 1 << 28
 
 _WORDS = ("the", "Quick", "brown fox", "7", "")
 
@@ -40,6 +43,8 @@ class InputMaker:
                     factors = self._random.uniform(0.5, 1, static(default.type.shape))
                     inputs[name] = np.asarray(default.load() * factors).astype(default.type.dtype)
             elif isinstance(type_, TensorType):
+                if type_.size > MAX_ELEMENTS:
+                    raise CannotRunError(f"input {name!r} is {type_}: over {MAX_ELEMENTS:,} elements are not generated")
                 role = self._roles[name]
                 limits = [dim for limit in role.limits if isinstance(dim := substitute(limit, sizes), int)]
                 values = self._tensor(name, type_, role, min(limits, default=None), round_, tame)

@@ -29,7 +29,7 @@ def test_the_report_is_its_json(result):
     assert report.verification.max_error < 1e-5
     assert (report.before.ops["transpose"], report.after.ops) == (2, {"dot": 1, "tanh": 1})
     assert (report.compilation.status, report.compilation.device_kind) == ("compiled", "cpu")
-    assert report["weights"] == {"before_bytes": 8192, "after_bytes": 8192, "budget_bytes": 12288}
+    assert report["weights"] == {"before_bytes": 8192, "after_bytes": 8192, "budget_bytes": 12288 + 16384}
     assert {"read", "search", "compile", "verify", "total"} <= set(report.timings)
     assert (report.fallback, report.warnings, report.notes) == (None, [], [])
 

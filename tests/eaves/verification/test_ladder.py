@@ -142,3 +142,12 @@ def test_a_flipped_decision_must_not_repeat_on_other_inputs(lasting, monkeypatch
     assert report.verification.status == ("unchecked" if lasting else "passed")
     assert "1 of 2000" in report.warnings[0]
     assert not np.array_equal(calls[0]["x"], calls[1]["x"])
+
+
+@TARGETS
+@pytest.mark.parametrize("shape", ["1000000,1000000,1000", "1,1,1"])
+def test_a_model_too_large_to_run_is_left_unchecked(target, shape):
+    model = parse(f"""(float[{shape}] x) => (float[a,b,c] y) <int64[3] huge = {{1000000, 1000000, 1000}}> {{
+        y = Expand(x, huge)
+    }}""")
+    assert "nothing was compared" in eaves.optimize(model, target).report.verification.reason
