@@ -1,5 +1,6 @@
 """The application on uvicorn."""
 
+import logging
 import socket
 
 import uvicorn
@@ -14,6 +15,7 @@ class Server(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
         self._app = create_app(settings)
         super().__init__(uvicorn.Config(self._app, timeout_graceful_shutdown=_DRAIN_SECONDS))
+        logging.getLogger("uvicorn.error").setLevel(logging.WARNING)  # Requests are still logged.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn waits for open requests, and those wait for their jobs.
