@@ -9,6 +9,7 @@ import onnx
 
 from eaves.artifacts import Artifact, OnnxArtifact, XlaArtifact
 from eaves.bindings import bind_inputs
+from eaves.formats.onnx.inputs import feedable_inputs
 from eaves.formats.onnx.load import load_onnx
 from eaves.formats.onnx.reader import read_onnx
 from eaves.formats.onnx.write import onnx_costs, onnx_rules
@@ -135,12 +136,20 @@ class Job:
         )
 
     def _notes(self) -> list[str]:
-        if not self.graph.defaults:
-            return []
-        return [
-            f"These inputs have default values, but stay feedable and are not folded: {listed(self.graph.defaults)}. "
-            "To fold one, bind it with constants={name: array}, or with --constants FILE.npz on the command line."
-        ]
+        notes = []
+        if self.graph.defaults:
+            notes.append(
+                "These inputs have default values, but stay feedable and are not folded: "
+                f"{listed(self.graph.defaults)}. To fold one, bind it with constants={{name: array}}, "
+                "or with --constants FILE.npz on the command line."
+            )
+        kept = {*self.graph.input_types, *self.bindings.constants}
+        if frozen := [name for name in feedable_inputs(self.source.model) if name not in kept]:
+            notes.append(
+                f"These inputs decide a shape, so they are bound to their default values: {listed(frozen)}. "
+                "To give one another value, bind it with `constants`."
+            )
+        return notes
 
 
 def _summary(costs: Estimate, ops: dict[str, int]) -> GraphSummary:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tensor_ir.types import DType, is_integer
+
 
 def _is_float(x: jax.Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
@@ -26,6 +28,16 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
 def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     """Keep the inner steps of a function from overflowing a narrow float."""
     return lambda x: function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
+
+
+def convert(x: jax.Array, dtype: DType) -> jax.Array:
+    """A float outside a narrow integer's range ends up as in NumPy, where XLA would saturate it."""
+    if _is_float(x) and is_integer(dtype) and (dtype.itemsize < 4 or dtype == jnp.uint32):
+        x = lax.convert_element_type(x, jnp.int64 if dtype == jnp.uint32 else jnp.int32)
+        limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
+        if limits.bits < 8:
+            x = jnp.where((x < int(limits.min)) | (x > int(limits.max)), 0, x)
+    return lax.convert_element_type(x, dtype)
 
 
 _SAME_NAME = (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering.elementwise import JAX_FUNCTIONS
+from lowering.elementwise import JAX_FUNCTIONS, convert
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Result, Store
 from tensor_ir.ops.dot import Dot
@@ -19,7 +19,6 @@ from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, neutral_element
 from tensor_ir.ops.window import Conv, Pool
-from tensor_ir.types import is_float, is_integer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,12 +60,7 @@ def _elementwise(op: Elementwise, *operands: jax.Array) -> Any:
     if op.to is not None and result.dtype == bool:
         # XLA turns a product with a converted boolean into a select, which loses the NaN of 0 * infinity.
         result = lax.convert_element_type(result, jnp.uint8)
-    if op.to is None:
-        return result
-    if is_float(result.dtype) and is_integer(op.to) and (op.to.itemsize < 4 or op.to == np.uint32):
-        # XLA would saturate a value that is out of range, where NumPy and ONNX Runtime wrap it around.
-        result = lax.convert_element_type(result, np.int64 if op.to == np.uint32 else np.int32)
-    return lax.convert_element_type(result, op.to)
+    return result if op.to is None else convert(result, op.to)
 
 
 @lowers(Bitcast)

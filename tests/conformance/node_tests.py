@@ -1,6 +1,5 @@
 """ONNX's own node tests, run through `eaves.optimize`."""
 
-import os
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import eaves
+from eaves.onnx_runtime import CannotRunError, Session
 from tensor_ir.types import is_float
 
 SHAPE_LIKE = {
@@ -109,20 +109,10 @@ def mismatch(case, results):
     return None
 
 
-def run_in_onnx_runtime(model, inputs):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    return onnxruntime.InferenceSession(model, options).run(None, inputs)
-
-
 def reference(case):
     try:
-        return run_in_onnx_runtime(case.model.SerializeToString(), case.inputs | case.constants)
-    except Exception:
+        return list(Session(case.model.SerializeToString())(case.inputs | case.constants).values())
+    except CannotRunError:
         return None
 
 
@@ -137,7 +127,7 @@ def outcome(case, target, folder):
         if target == "onnx":
             result.save(folder / "model.onnx")
             onnx.checker.check_model(folder / "model.onnx", full_check=True)
-            results = run_in_onnx_runtime(folder / "model.onnx", case.inputs)
+            results = list(Session(str(folder / "model.onnx"))(case.inputs).values())
         else:
             results = list(result.compile()(case.inputs).values())
     except eaves.EavesError as error:

@@ -129,7 +129,7 @@ class Call:
 Converter: TypeAlias = Callable[[Call], Node | Sequence[Node | None]]
 
 CONVERTERS: dict[str, Converter] = {}
-"""By op type, for the standard domain. An op that is missing here is read through the function body that the standard gives it."""
+"""By op type, for the standard domain. An op that is missing here is read through its function body."""
 
 
 def converts(*labels: str, tensors_only: bool = True) -> Callable[[Converter], Converter]:

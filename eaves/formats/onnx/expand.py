@@ -7,7 +7,7 @@ from functools import lru_cache
 import onnx
 import onnx_ir as ir
 
-from eaves.formats.onnx.call import Call, CannotConvertError, require_tensors
+from eaves.formats.onnx.call import Call, CannotConvertError, fixed, require_tensors
 from eaves.formats.onnx.ops import CONVERTERS
 from eaves.formats.onnx.scope import RefusedNodesError
 from eaves.formats.onnx.signature import NEWEST_OPSET, Signature, find_signature
@@ -81,6 +81,8 @@ def read_standard_body(call: Call) -> list[Node]:
         node.attribute.extend(named_attributes(call))
         types = [(type_to_onnx(each.type) if each else onnx.TypeProto()).SerializeToString() for each in call.inputs]
         body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    if not body:
+        fixed([dim for operand in call.operands for dim in operand.shape])
     require(body, "its attributes do not fit its inputs")
     function = _deserialize_function(body)
     scope = replace(

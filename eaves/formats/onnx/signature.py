@@ -39,7 +39,8 @@ class Signature:
     def check(self, inputs: Sequence[Node | None], attributes: Mapping[str, ir.Attr], output_count: int) -> None:
         """Raises `TypeRuleError` where a node breaks the standard."""
         schema = self.schema
-        require(schema.min_input <= len(inputs) <= schema.max_input, "it cannot have {} inputs", len(inputs))
+        inputs = [*inputs, *[None] * (schema.min_input - len(inputs))]
+        require(len(inputs) <= schema.max_input, "it cannot have {} inputs", len(inputs))
         require(schema.min_output <= output_count <= schema.max_output, "it cannot have {} outputs", output_count)
         for position, node in enumerate(inputs):
             operand = self.operands[min(position, len(self.operands) - 1)]

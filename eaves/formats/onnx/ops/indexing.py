@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eaves.formats.onnx.call import Call, CannotConvertError, converts, normal_axis, require_plannable
+from eaves.formats.onnx.call import Call, CannotConvertError, converts, fixed, normal_axis, require_plannable
 from eaves.formats.onnx.ops.common import along, iota, replace_axis, scalar, select, stack, unsqueeze, widen
 from tensor_ir import build
 from tensor_ir.dims import product
@@ -38,7 +38,14 @@ def _gather(call: Call) -> Node:
 
 
 converts("GatherElements")(lambda call: build.apply(GatherElements(call.axis(call[0].rank)), *call.operands))
-converts("GatherND")(lambda call: build.apply(GatherNd(call.attr("batch_dims", 0)), *call.operands))
+
+
+def _index_rows(call: Call) -> Node:
+    fixed(call[1].shape[-1:])
+    return call[1]
+
+
+converts("GatherND")(lambda call: build.apply(GatherNd(call.attr("batch_dims", 0)), call[0], _index_rows(call)))
 
 
 def _scatter(call: Call, x: Node, places: Node, updates: Node) -> Node:
@@ -53,7 +60,7 @@ def _scatter(call: Call, x: Node, places: Node, updates: Node) -> Node:
     return build.convert(build.div(total, count), call[0].dtype)
 
 
-converts("ScatterND")(lambda call: _scatter(call, *call.operands))
+converts("ScatterND")(lambda call: _scatter(call, call[0], _index_rows(call), call[2]))
 
 
 def _scatter_along(call: Call, x: Node, axis: int, places: Node, updates: Node) -> Node:

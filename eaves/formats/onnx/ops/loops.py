@@ -7,7 +7,7 @@ from eaves.formats.onnx.call import CannotConvertError, require_tensors
 from eaves.formats.onnx.ops.common import scalar
 from eaves.formats.onnx.region import Region, parameters
 from tensor_ir import build
-from tensor_ir.dims import Dim
+from tensor_ir.dims import Dim, broadcast_dim
 from tensor_ir.graph import Node
 from tensor_ir.ops.control import While
 from tensor_ir.ops.indexing import Gather, Scatter
@@ -21,6 +21,17 @@ def pick(x: Node, axis: int, place: Node) -> Node:
     return build.apply(Gather(axis), x, place)
 
 
+def _kept_in_shape(old: Node, new: Node) -> Node:
+    """A symbolic dim that was only broadcast with another is taken to stay, which binding the symbols checks."""
+    stays = (old.dtype, old.rank) == (new.dtype, new.rank) and all(
+        a == b or (not isinstance(a, int) and broadcast_dim(a, b) == b)
+        for a, b in zip(old.shape, new.shape, strict=True)
+    )
+    if not stays:
+        raise CannotConvertError(f"a value that it carries changes from {old.type} to {new.type}")
+    return build.reshape(new, old.shape)
+
+
 class Loop:
     """A step that has been traced once. One of the `run` methods makes it a loop."""
 
@@ -30,10 +41,7 @@ class Loop:
         self.turn, *self.state = parameters([TensorType(INT64, ()), *(node.type for node in state)])
         outputs = step(self.region, self.turn, self.state)
         require_tensors(outputs)
-        self.after, self.items = outputs[: len(state)], outputs[len(state) :]
-        for old, new in zip(self.state, self.after, strict=True):
-            if old.type != new.type:
-                raise CannotConvertError(f"a value that it carries changes from {old.type} to {new.type}")
+        self.after, self.items = list(map(_kept_in_shape, self.state, outputs)), outputs[len(state) :]
 
     def run_for(self, count: Dim) -> list[Node]:
         """The last state, then each kind of item stacked along a new first axis."""
