@@ -81,15 +81,17 @@ class Chooser:
 
         def kept_apart(operand: Node) -> Node:
             source = operand.inputs[0] if isinstance(operand.op, Reshape) else operand
-            return once(Store(), (operand,), operand) if source.inputs else operand
+            return once(Store(), (operand,), operand) if source.inputs and not isinstance(source.op, Store) else operand
 
         values: dict[int, Node] = {}
         for state, way in extraction.choices.items():
             enode, offer = self._ways[way]
             operands = tuple(values[child] for child in self._children[way])
-            if offer.barrier:
+            if offer.barrier_before:
                 operands = tuple(map(kept_apart, operands))
             values[state] = once(enode.node.op, operands, enode.node, enode.rule) if enode else operands[0]
+            if offer.barrier_after:
+                values[state] = kept_apart(values[state])
         del rules[""]
         graph = replace(self._graph, outputs=tuple(values[root] for root in self._roots))
         return Choice(graph, rules, extraction.stop_reason)

@@ -1,8 +1,9 @@
-"""What guards may ask about the graph that a stage starts from. A value that a rule built has no facts."""
+"""What guards may ask about the graph that a stage starts from."""
 
 from collections import defaultdict
 from functools import cached_property
 
+from egraph.magnitude import Magnitudes
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Slice
@@ -11,6 +12,7 @@ from tensor_ir.ops.movement import Slice
 class Facts:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self.magnitudes = Magnitudes()
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:

@@ -190,7 +190,7 @@ def _arg_sort(op: ArgSort, x: jax.Array) -> jax.Array:
 @lowers(Dot)
 def _dot(op: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
     left, right = op.left, op.right
-    if op.rows and op.columns and op.columns[0] < op.rows[0]:
+    if op.swapped:
         a, b, left, right = b, a, right, left
     summed = [label for label in left if label >= op.rank]
     pairs = [

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lowering.attention import map_leading_axes
 from lowering.primitives import LOWERINGS
 from lowering.rounding import shielded_nodes
 from tensor_ir.binding import map_dims
 from tensor_ir.dims import evaluate_dim
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import If, Store, While
 from tensor_ir.ops.leaves import Constant, Random
@@ -76,6 +78,10 @@ class Tracer:
         op = node.op
         if isinstance(node.type, TensorType) and 0 in node.shape:
             return jnp.zeros(self._sized(node.shape), node.dtype)
+        if isinstance(op, Attention) and op.looped:
+            blocks = (x.tensor.with_shape((1,) * op.looped + x.shape[op.looped :]) for x in node.inputs)
+            body = op.body(*blocks)
+            return map_leading_axes(lambda block: self.trace(body, block)[0], operands, op.looped)
         if isinstance(op, Composite) and type(op) not in LOWERINGS:
             return self.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
         op = self._sized(op)

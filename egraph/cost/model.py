@@ -35,8 +35,10 @@ class Offer:
     needs: tuple[str, ...]
     seconds: float
     moved_bytes: int = 0
-    barrier: bool = False
+    barrier_before: bool = False
     """Whether the compiler must be told to keep the stored operands apart from this op."""
+    barrier_after: bool = False
+    """The same for the result and its readers."""
 
 
 class CostModel(Protocol):

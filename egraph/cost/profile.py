@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from tensor_ir.errors import InvalidOptionError
 
@@ -19,24 +19,30 @@ class _Table(BaseModel):
 class Bandwidths(_Table):
     cache: PositiveFloat
     memory: PositiveFloat
+    fresh: PositiveFloat
     transpose: PositiveFloat
+    patches: PositiveFloat
+    packed_by_rows: PositiveFloat
+    packed_by_columns: PositiveFloat
 
 
 class Peaks(_Table):
     dot: PositiveFloat
+    dot_weight_first: PositiveFloat
     conv: PositiveFloat
     grouped_conv: PositiveFloat
     shifted_sum: PositiveFloat
     pool: PositiveFloat
     elementwise: PositiveFloat
     reduce: PositiveFloat
+    reduce_across: PositiveFloat
 
 
 class HalfPeaks(_Table):
     dot_rows: NonNegativeFloat
-    dot_columns: NonNegativeFloat
     dot_depth: NonNegativeFloat
     conv_rows: NonNegativeFloat
+    conv_columns: NonNegativeFloat
     conv_depth: NonNegativeFloat
 
 
@@ -54,7 +60,12 @@ class Profile(_Table):
     description: str = ""
     platform: Literal["cpu"]
     launch_seconds: NonNegativeFloat
+    library_launch_seconds: NonNegativeFloat
+    batch_item_seconds: NonNegativeFloat
+    turn_seconds: NonNegativeFloat
     cache_bytes: NonNegativeFloat
+    reused_bytes: NonNegativeFloat
+    dot_tile: PositiveInt
     bytes_per_second: Bandwidths
     flops_per_second: Peaks
     half_peak: HalfPeaks

@@ -4,10 +4,36 @@ import difflib
 from collections.abc import Iterable
 
 from egraph.rule import Rule
-from egraph.rules import algorithm, dot_shape, layout, merge, recognize, reshape, scales, simplify, slices, transpose
+from egraph.rules import (
+    algorithm,
+    attention,
+    dot_shape,
+    layout,
+    merge,
+    portable,
+    recognize,
+    reshape,
+    scales,
+    simplify,
+    slices,
+    transpose,
+)
 from tensor_ir.errors import InvalidOptionError
 
-_MODULES = (transpose, reshape, dot_shape, simplify, slices, scales, merge, recognize, layout, algorithm)
+_MODULES = (
+    transpose,
+    reshape,
+    dot_shape,
+    simplify,
+    slices,
+    scales,
+    merge,
+    recognize,
+    attention,
+    layout,
+    algorithm,
+    portable,
+)
 
 RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.FAMILY.rules)
 

@@ -7,6 +7,7 @@ from egraph.rules.shapes import inverse, permute
 from egraph.rules.transpose import channels_first, channels_last
 from tensor_ir import build
 from tensor_ir.build import transpose
+from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.window import Conv, Sweep
@@ -51,3 +52,22 @@ def weight_by_rows(op: Dot, x: Node, weight: Node) -> Node:
 def weight_by_columns(op: Dot, x: Node, weight: Node) -> Node:
     """dot(x, w) with w stored N by K"""
     return _with_weight_labels(op, x, weight, (*op.batch, *op.columns, *op.summed))
+
+
+_FEW_ROWS = 96
+
+
+@FAMILY.rule(
+    "(dot:op x #weight)",
+    exact=False,
+    fires=lambda s: s.dot("abk,kj->abj", s.x("a b 3"), s.w("3 4")),
+    holds_back=lambda s: s.dot("ik,kj->ij", s.x("100 3"), s.w("3 4")),
+)
+def weight_first(root: Node, op: Dot, x: Node, weight: Node) -> Node | None:
+    """dot(x, w) = transpose(dot(w as N by K, x)), for few rows: a kernel repacks only its second operand"""
+    rows = product(root.shape[axis] for axis in op.rows)
+    if not op.columns or (isinstance(rows, int) and rows > _FEW_ROWS):
+        return None
+    order, labels = (*op.batch, *op.columns, *op.rows), (*op.batch, *op.columns, *op.summed)
+    weight = transpose(weight, map(op.right.index, labels))
+    return transpose(build.apply(Dot.of(labels, op.left, order), weight, x), inverse(order))

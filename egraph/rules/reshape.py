@@ -7,6 +7,7 @@ every shape would spread over the whole residual stream.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from egraph.facts import Facts
 from egraph.rule import Family
 from egraph.rules.shapes import (
     is_plain_broadcast,
@@ -119,14 +120,16 @@ def sink_reshape_pair(root: Node, op: Elementwise, x: Node, y: Node) -> Node | N
 
 
 @FAMILY.rule(
-    "(reshape (elementwise:op *operands (reshape x)))",
+    "(reshape middle@(elementwise:op *operands (reshape x)))",
     exact=True,
     fires=lambda s: s.reshape(build.sub(s.x("a*b"), s.reshape(s.x("a b"), "a*b")), "a b"),
     holds_back=lambda s: s.reshape(build.sub(s.x("6"), s.reshape(s.x("2 3"), "6")), "3 2"),
 )
-def hoist_reshape(root: Node, op: Elementwise, operands: Sequence[Node], position: int, x: Node) -> Node | None:
+def hoist_reshape(
+    root: Node, middle: Node, op: Elementwise, operands: Sequence[Node], position: int, x: Node, facts: Facts
+) -> Node | None:
     """reshape(f(reshape(x), y)) = f(x, reshape(y)), where the outer reshape undoes the inner one"""
-    if x.shape != root.shape:
+    if x.shape != root.shape or len(facts.users[middle]) != 1:
         return None
     return build.apply(op, *(x if each is operands[position] else reshape(each, x.shape) for each in operands))
 

@@ -7,7 +7,6 @@ from tensor_ir import build
 from tensor_ir.evaluate import run
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op, require, require_axes
-from tensor_ir.ops.dot import Dot
 from tensor_ir.types import FLOAT32, Array, TensorType, Type, is_float
 
 
@@ -78,29 +77,3 @@ class LayerNorm(OverAxes):
         wide = _in_full_precision(x)
         centred = build.sub(wide, build.reduce("mean", wide, self.axes))
         return build.convert(RmsNorm(self.axes, self.epsilon).expand(centred), x.dtype)
-
-
-@dataclass(frozen=True)
-class Attention(Composite):
-    """mix(softmax(score(q, k) + bias), v), where the softmax runs over the axes that `mix` sums.
-
-    The bias is optional, and has size 1 on the axes that share it. The first `looped` axes of the scores are
-    computed one index at a time, which keeps the scores in cache.
-    """
-
-    arity = None
-    score: Dot
-    mix: Dot
-    looped: int = 0
-
-    @property
-    def key_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis, label in enumerate(self.mix.left) if label >= self.mix.rank)
-
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType) -> Type:
-        return self.mix.infer(self.score.infer(q, k), v)
-
-    def expand(self, q: Node, k: Node, v: Node, *bias: Node) -> Node:
-        scores = build.apply(self.score, q, k)
-        weights = build.apply(Softmax(self.key_axes), build.add(scores, *bias) if bias else scores)
-        return build.apply(self.mix, weights, v)

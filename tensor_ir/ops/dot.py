@@ -48,6 +48,11 @@ class Dot(Op):
     def columns(self) -> tuple[int, ...]:
         return tuple(label for label in range(self.rank) if label not in self.left)
 
+    @property
+    def swapped(self) -> bool:
+        """Whether the right operand's axes come first in the result, so that it is a kernel's first operand."""
+        return bool(self.rows and self.columns and self.columns[0] < self.rows[0])
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(a.dtype == b.dtype, "cannot multiply {} by {}", a, b)
         require((len(set(self.left)), len(set(self.right))) == (a.rank, b.rank), "{} on {} and {}", self, a, b)

@@ -1,6 +1,7 @@
 """The complete op table. An op registers itself when its module is imported, so every module is listed here."""
 
 from tensor_ir.ops import (
+    attention,
     composite,
     control,
     conv_forms,
@@ -17,6 +18,7 @@ from tensor_ir.ops.base import OP_TABLE
 
 __all__ = [
     "OP_TABLE",
+    "attention",
     "composite",
     "control",
     "conv_forms",
