@@ -17,8 +17,10 @@ NODE_SECONDS = 5e-6
 BYTES_PER_SECOND = 2e10
 MATMUL_FLOPS_PER_SECOND = 1e11
 _GEMM_CALL_SECONDS = 2e-7
-_STARTUP_COLUMNS = 48
-"""A product runs as if it were this much wider, so wide ones are the most efficient."""
+_PACKING_COLUMNS = 48
+"""Packing an operand takes as long as multiplying it by this many more vectors. A constant is packed ahead."""
+_HIDDEN_MOVE = 1.1
+"""A move inside a dot counts for a little more than the same one outside, where rules can still get at it."""
 
 Labels: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[Labels, ...]
@@ -40,6 +42,12 @@ def flattened(axes: Axes) -> Labels:
     return tuple(itertools.chain.from_iterable(axes))
 
 
+def transpose_seconds(order: Sequence[int], nbytes: int) -> float:
+    """`order` is the permutation, without the axes of size 1. Single elements move more slowly than whole rows."""
+    passes = 0 if list(order) == sorted(order) else 2 if order[-1] == max(order) else 3
+    return NODE_SECONDS + passes * nbytes / BYTES_PER_SECOND
+
+
 @lru_cache(maxsize=4096)
 def plan_matmul(dot: Dot, left: Operand, right: Operand) -> tuple[MatMulPlan, float]:
     """The cheapest plan, and its seconds."""
@@ -55,7 +63,7 @@ def plan_matmul(dot: Dot, left: Operand, right: Operand) -> tuple[MatMulPlan, fl
             if not operand.fixed
         ]
         after = prices.move(tuple(range(dot.rank)), plan.result, feeds_matmul=False)
-        return sum(moves) + prices.product(plan, dot.summed, packed=sides[1][1].fixed) + after
+        return _HIDDEN_MOVE * (sum(moves) + after) + prices.product(plan, dot.summed, packed=sides[1][1].fixed)
 
     return min(((plan, seconds(plan)) for plan in _plans(dot)), key=lambda priced: priced[1])
 
@@ -107,9 +115,11 @@ class _Prices:
         reshape = NODE_SECONDS * (3 if self.symbolic else 1)
         if have == want:
             return reshape if regrouped or list(map(self.count, axes)) != [self.sizes[x] for x in labels] else 0
+        nbytes = self.count(labels) * self.itemsize
         if feeds_matmul and not regrouped and labels == flattened((*axes[:-2], *axes[:-3:-1])):
-            return NODE_SECONDS  # ONNX Runtime folds this transpose into the product.
-        return NODE_SECONDS + reshape * regrouped + 2 * self.count(labels) * self.itemsize / BYTES_PER_SECOND
+            # ONNX Runtime folds this transpose into the product, which then packs the operand more slowly.
+            return NODE_SECONDS + nbytes / 2 / BYTES_PER_SECOND
+        return transpose_seconds([have.index(label) for label in want], nbytes) + reshape * regrouped
 
     def product(self, plan: MatMulPlan, summed: Labels, packed: bool) -> float:
         depth, total = self.count(summed), self.count(flattened(plan.result))
@@ -118,7 +128,8 @@ class _Prices:
         calls = self.count(flattened(plan.result[: len(plan.result) - min(len(plan.first), 2)]))
         calls = calls if len(plan.second) > 2 else 1
         all_rows = total // max(columns, 1)
-        computing = 2 * all_rows * depth * (columns + _STARTUP_COLUMNS) / MATMUL_FLOPS_PER_SECOND
-        matrices = calls * depth * columns * self.itemsize / BYTES_PER_SECOND
-        moving = matrices + (all_rows * depth + total) * self.itemsize / BYTES_PER_SECOND
-        return NODE_SECONDS + calls * _GEMM_CALL_SECONDS + max(computing, moving) + (0 if packed else matrices)
+        # A single row is multiplied without packing anything.
+        packing = 0 if all_rows == calls else all_rows + (0 if packed else calls * columns)
+        computing = 2 * depth * (total + _PACKING_COLUMNS * packing) / MATMUL_FLOPS_PER_SECOND
+        moving = (depth * (all_rows + calls * columns) + total) * self.itemsize / BYTES_PER_SECOND
+        return NODE_SECONDS + calls * _GEMM_CALL_SECONDS + max(computing, moving)

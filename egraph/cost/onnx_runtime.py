@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from egraph.cost.model import STORED, Offer, Operand
-from egraph.cost.onnx_matmul import BYTES_PER_SECOND, MATMUL_FLOPS_PER_SECOND, NODE_SECONDS, plan_matmul
+from egraph.cost.onnx_matmul import (
+    BYTES_PER_SECOND,
+    MATMUL_FLOPS_PER_SECOND,
+    NODE_SECONDS,
+    plan_matmul,
+    transpose_seconds,
+)
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.composite import LayerNorm, OverAxes, RmsNorm, Softmax
 from tensor_ir.ops.control import Opaque, Result
@@ -118,9 +124,7 @@ class OnnxRuntimeCosts:
                 yield from self._broadcast(result, tensors[0], operands[0].fixed)
             case Transpose(perm) if self.runs("Transpose", dtype):
                 order = [axis for axis in perm if operands[0].symbolic or tensors[0].shape[axis] != 1]
-                # Single elements move more slowly than whole rows.
-                passes = 0 if order == sorted(order) else 1 if order[-1] == max(order) else 2
-                yield _offer(STORED, stored, 1, moved * passes)
+                yield Offer(STORED, (STORED,), transpose_seconds(order, result.nbytes), moved)
             case Slice(steps=steps) if self.runs("Slice", dtype) and (self.opset >= 10 or set(steps) <= {1}):
                 cut = op.cut_axes(tensors[0].shape)
                 # Slices along one axis often share a Split.
