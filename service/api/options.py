@@ -1,8 +1,9 @@
 """The options of a request, from its query and its form."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import from_json
 
 import eaves
 from service.jobs.folder import ARRAY_OPTIONS
@@ -37,8 +38,8 @@ def gather_options(fields: Sequence[tuple[str, str]]) -> dict[str, Any]:
 
 def _json_object(name: str, text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = from_json(text)
+    except ValueError as error:
         remedy = " To send an .npz file, make it a file of a multipart form." if name in ARRAY_OPTIONS else ""
         raise eaves.InvalidOptionError(f"the field {name} is not JSON: {error}.{remedy}") from None
     if not isinstance(value, dict):

@@ -35,8 +35,7 @@ async def receive_job(request: Request, folder: JobFolder, settings: Settings) -
                 await file.write(chunk)
             if not await file.tell():
                 raise eaves.InvalidModelError(f"the request's body is empty: {_NO_MODEL}")
-    order = Order(model=model, options=options, max_unpacked=settings.max_unpacked)
-    folder.order.write_text(order.model_dump_json(), encoding="utf-8")
+    folder.write_order(Order(model, options, settings.max_unpacked))
 
 
 def _limited(request: Request, limit: int) -> Request:

@@ -1,10 +1,9 @@
 """The files of one job. The server and the worker share nothing else."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from pydantic import BaseModel
 
 ARRAY_OPTIONS = ("sample_inputs", "constants")
 """The options that may come as .npz files."""
@@ -15,7 +14,8 @@ REPORT = "report.json"
 STABLEHLO = "model.mlirbc"
 
 
-class Order(BaseModel):
+@dataclass(frozen=True)
+class Order:
     """What a worker is asked to optimize."""
 
     model: str
@@ -47,10 +47,6 @@ class JobFolder:
         return self.work / "upload"
 
     @property
-    def order(self) -> Path:
-        return self.work / "order.json"
-
-    @property
     def stage(self) -> Path:
         return self.work / "stage"
 
@@ -61,6 +57,12 @@ class JobFolder:
     @property
     def artifacts(self) -> Path:
         return self.path / "artifacts"
+
+    def write_order(self, order: Order) -> None:
+        (self.work / "order.json").write_text(json.dumps(vars(order)), encoding="utf-8")
+
+    def read_order(self) -> Order:
+        return Order(**json.loads((self.work / "order.json").read_bytes()))
 
     def arrays(self, option: str) -> Path:
         return self.work / f"{option}.npz"

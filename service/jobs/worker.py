@@ -10,7 +10,7 @@ from pathlib import Path
 
 import eaves
 from service.arrays import ZIP_FAULTS, read_arrays
-from service.jobs.folder import ARRAY_OPTIONS, BUNDLE, ONNX, REPORT, STABLEHLO, JobFolder, Order
+from service.jobs.folder import ARRAY_OPTIONS, BUNDLE, ONNX, REPORT, STABLEHLO, JobFolder
 from service.jobs.unpack import check_size, is_zip, unpack_model
 from service.problems import Problem, ProblemError
 
@@ -19,7 +19,7 @@ def optimize(folder: JobFolder) -> None:
     def announce(stage: str) -> None:
         folder.stage.write_text(stage, encoding="utf-8")
 
-    order = Order.model_validate_json(folder.order.read_bytes())
+    order = folder.read_order()
     options = dict(order.options)
     # Relative paths keep the server's folders out of the messages that the client gets.
     with chdir(folder.work):

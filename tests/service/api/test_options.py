@@ -1,7 +1,11 @@
+import math
+
 import pytest
 
 from eaves import InvalidOptionError, Options
 from service.api.options import gather_options
+from service.jobs.folder import Order
+from service.jobs.store import Store
 
 
 def test_fields_and_json_make_one_set_of_options():
@@ -24,6 +28,12 @@ def test_fields_and_json_make_one_set_of_options():
     )
 
 
+def test_infinities_reach_the_worker(tmp_path):
+    folder = Store(tmp_path).new_folder()
+    folder.write_order(Order("model", gather_options([("constants", '{"mask": [0, -Infinity]}')]), 1))
+    assert folder.read_order().options == {"constants": {"mask": [0, -math.inf]}}
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -33,7 +43,8 @@ def test_fields_and_json_make_one_set_of_options():
         ([("options", '{"constants": "constants.npz"}')], "constants"),
         ([("options", '{"progress": 1}')], "unknown option"),
         ([("options", "[]")], "JSON object"),
-        ([("options", "[" * 100_000)], "not JSON"),
+        ([("constants", '{"x": ' + "[" * 400 + "]" * 400 + "}")], "not JSON"),
+        ([("options", r'{"skip_rules": ["\ud800"]}')], "not JSON"),
         ([("target", "cpu"), ("options", '{"target": "onnx"}')], "twice"),
         ([("input_shape", "1,3")], "colon"),
         ([("input_shape", "x:1"), ("input_shape", "x:2")], "two shapes"),
