@@ -8,14 +8,14 @@ class Budget:
 
     def __init__(self, work: float) -> None:
         self.work = work
-        self._deadline = time.process_time() + 60 + work * 1e-5
+        self._deadline = time.monotonic() + 300 + work * 3e-5
 
     def spend(self, work: float) -> None:
         self.work -= work
 
     @property
     def seconds(self) -> float:
-        return max(0.0, self._deadline - time.process_time())
+        return max(0.0, self._deadline - time.monotonic())
 
     @property
     def stop_reason(self) -> str | None:

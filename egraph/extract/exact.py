@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import highspy
 import numpy as np
@@ -13,14 +14,14 @@ from egraph.extract.problem import Problem, reached
 
 # HiGHS's tolerances are absolute, about 1e-6: at this total, they are 1e-12 of the cost.
 SCALED_TOTAL = 1e6
-MAX_BRANCHES = 200
+OPTIONS: dict[str, Any] = {"output_flag": False, "parallel": "off", "mip_rel_gap": 0.0, "mip_max_nodes": 200}
 
 
-def solve_exactly(problem: Problem, best: dict[int, int], budget: Budget) -> tuple[dict[int, int], bool]:
-    """Improve on `best` in a simplified problem, and say whether the result is proved optimal."""
-    if not problem.cost_of(best) or len(set(problem.owners)) == len(problem.owners):
-        return best, True
-    program = _Program(problem, problem.cost_of(best))
+def solve_exactly(
+    problem: Problem, best: dict[int, int], max_cost: float, budget: Budget
+) -> tuple[dict[int, int], bool]:
+    """Improve on `best` in a simplified problem with nodes up to `max_cost`; say whether none can do better."""
+    program = _Program(problem, problem.cost_of(best), max_cost)
     program.forbid_cycles(node for node, children in enumerate(problem.children) if len(children) == 1)
     while not budget.stop_reason:
         picked, proved = program.solve(best, budget)
@@ -34,7 +35,7 @@ def solve_exactly(problem: Problem, best: dict[int, int], budget: Budget) -> tup
 class _Program:
     """A column per node (is it chosen?), then one per class (is it built?)."""
 
-    def __init__(self, problem: Problem, ceiling: float) -> None:
+    def __init__(self, problem: Problem, ceiling: float, max_cost: float) -> None:
         self.problem = problem
         self.members: dict[int, list[int]] = defaultdict(list)
         for node, eclass in enumerate(problem.owners):
@@ -44,10 +45,10 @@ class _Program:
         size = nodes + len(self.members)
         costs, lower, upper = np.zeros(size), np.zeros(size), np.ones(size)
         costs[:nodes] = problem.costs
-        upper[costs > ceiling] = 0
+        upper[costs > min(ceiling, max_cost)] = 0
         lower[[self.column[root] for root in problem.roots]] = 1
         self.highs = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, value in {"output_flag": False, "mip_rel_gap": 0.0, "mip_max_nodes": MAX_BRANCHES}.items():
+        for option, value in OPTIONS.items():
             self.highs.setOptionValue(option, value)
         self.highs.addVars(size, lower, upper)
         self.highs.changeColsCost(size, np.arange(size), np.minimum(costs, ceiling) / ceiling * SCALED_TOTAL)
@@ -87,7 +88,7 @@ class _Program:
         self.highs.setSolution(len(values), np.arange(len(values)), values)
         self.highs.setOptionValue("time_limit", budget.seconds)
         self.highs.run()
-        budget.spend(5000 + 20 * self.highs.getNumNz() + 100 * self.highs.getInfo().simplex_iteration_count)
+        budget.spend(5000 + 20 * self.highs.getNumNz() + 300 * self.highs.getInfo().simplex_iteration_count)
         chosen = np.flatnonzero(np.array(self.highs.getSolution().col_value[: len(self.problem.owners)]) > 0.5)
         proved = self.highs.getModelStatus() == highspy.HighsModelStatus.kOptimal
         return {self.problem.owners[node]: node for node in chosen.tolist()}, proved

@@ -1,114 +1,78 @@
-"""Dynamic programming over groups, whose state is the set of classes still needed."""
+"""Dynamic programming over ordered groups, whose state is the set of classes still needed."""
 
-import heapq
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+from egraph.extract.budget import Budget
 from egraph.extract.conversions import Routes
+from egraph.extract.greedy import greedy
 from egraph.extract.groups import Group, Step, group_labels, ordered_groups
-from egraph.extract.greedy import critical_paths, greedy
-from egraph.extract.problem import Problem
+from egraph.extract.problem import Problem, reached
+from egraph.extract.regions import amortize, private_regions
 
 Needs = frozenset[int]
-Trace = tuple[Any, ...]  # steps and further traces
-Plans = dict[Needs, tuple[float, Trace]]  # per set of classes left to others: the least cost found, and how
+Trace = tuple[Any, ...]  # a step, or steps and further traces
+Plans = dict[Needs, tuple[float, Trace]]  # per set of classes left for later: the least cost found, and how
 
-MAX_FRONTIER = 12
-CHEAP = 3e-3
-MANY = 4
+FIRST_WIDTH = 16
+HORIZON = 12  # how many of the latest needed classes an estimate follows
+RIVALS = 4  # how many better plans on the same groups a plan is compared with
 
 
-def search_frontiers(problem: Problem, width: int) -> dict[int, int]:
-    if not problem.roots:
-        return {}
+def widening_searches(problem: Problem, budget: Budget) -> Iterator[dict[int, int]]:
+    """Solutions of a simplified problem, from ever wider beams, until one is wide enough to lose nothing."""
     label = group_labels(problem)
     groups = ordered_groups(amortize(problem, label), label)
-    search = _Search(groups, width)
-    for index, region in enumerate(_regions(groups, search.group_of)):
-        search.summarize(index, region)
-    (plans,) = search.summaries[-1].values()
-    choices: dict[int, int] = {}
-    stack = [plans[frozenset()][1]]
-    while stack:
-        trace = stack.pop()
-        if isinstance(trace, Step):
-            choices.update((problem.owners[node], node) for node in trace.nodes)
-        else:
-            stack.extend(trace)
-    return greedy(problem, choices)
-
-
-def amortize(problem: Problem, label: dict[int, int]) -> Problem:
-    """Let nodes pay a share of a cheap class that many use, such as a scalar or a mask, instead of needing it."""
-    users: dict[int, set[int]] = defaultdict(set)
-    for eclass, needs in zip(problem.owners, problem.children, strict=True):
-        for child in needs:
-            users[label[child]].add(label[eclass])
-    paths = critical_paths(problem)
-    cheap = CHEAP * max(paths[root] for root in problem.roots)
-    dear = {label[eclass] for eclass, path in paths.items() if path > cheap}
-    shares = {
-        eclass: path / len(users[label[eclass]])
-        for eclass, path in paths.items()
-        if label[eclass] not in dear and len(users[label[eclass]]) > MANY
-    }
-    children, costs = list(problem.children), list(problem.costs)
-    for node, needs in enumerate(children):
-        if shared := [child for child in needs if child in shares and label[child] != label[problem.owners[node]]]:
-            children[node] = tuple(child for child in needs if child not in shared)
-            costs[node] += sum(shares[child] for child in shared)
-    return Problem(problem.owners, children, costs, problem.roots)
-
-
-def _regions(groups: list[Group], group_of: list[int]) -> list[Needs]:
-    """Per group: the classes that nothing outside it can need, and that no group further down has claimed."""
-    inputs = [{group_of[eclass] for step in group.sources for eclass in step.needs} for group in groups]
-    users = Counter(needed for needs in inputs for needed in needs)
-    frontiers: list[Counter[int]] = []  # per group: the groups that its region uses, and from how many places
-    regions: list[Needs] = []
-    for index, needs in enumerate(inputs):
-        limit = len(groups) if index == len(groups) - 1 else MAX_FRONTIER
-        frontier = Counter(needs)
-        private = sorted(-needed for needed in needs if users[needed] == 1)
-        claimed: list[int] = []
-        while private and len(frontier) <= limit:
-            claimed.append(-heapq.heappop(private))
-            del frontier[claimed[-1]]
-            frontier.update(frontiers[claimed[-1]])
-            for needed in frontiers[claimed[-1]]:
-                if frontier[needed] == users[needed]:
-                    heapq.heappush(private, -needed)
-        if len(frontier) > limit:
-            frontier, claimed = Counter(needs), []
-        frontiers.append(frontier)
-        regions.append(frozenset(eclass for inner in claimed for eclass in groups[inner].classes))
-    return regions
+    group_of = [index for index, group in enumerate(groups) for _ in group.classes]
+    regions = private_regions(groups, group_of)
+    routes = Routes(step for group in groups for step in group.conversions)
+    width, truncated = FIRST_WIDTH, True
+    while truncated:
+        search = _Search(groups, group_of, routes, width, budget)
+        choices = {problem.owners[node]: node for node in search.run(regions)}
+        yield reached(problem, greedy(problem, choices), problem.roots)  # greedy adds the amortized classes
+        width, truncated = 4 * width, search.truncated
 
 
 class _Search:
-    def __init__(self, groups: list[Group], width: int) -> None:
+    def __init__(self, groups: list[Group], group_of: list[int], routes: Routes, width: int, budget: Budget) -> None:
         self.groups = groups
+        self.group_of = group_of
+        self.routes = routes
         self.width = width
-        self.group_of = [index for index, group in enumerate(groups) for _ in group.classes]
-        self.routes = Routes(step for group in groups for step in group.conversions)
-        self.summaries: list[dict[int, Plans]] = []  # per group and class: plans that compute it without converting
+        self.budget = budget
+        self.truncated = False
+        # Per group and class: the plans that compute it from a source, together with its private region.
+        self._summaries: list[dict[int, Plans]] = []
         self._plans: dict[Needs, Plans] = {}
-        self._values: dict[Needs, float] = {frozenset(): 0.0}
+        self._estimates: dict[Needs, float] = {frozenset(): 0.0}
 
-    def summarize(self, index: int, region: Needs) -> None:
-        by_class: dict[int, Plans] = defaultdict(dict)
-        for step in self.groups[index].sources:
-            by_class[step.makes][step.needs] = step.cost, step
-        self.summaries.append({eclass: self._resolve(plans, region) for eclass, plans in by_class.items()})
+    def run(self, regions: list[Needs]) -> Iterator[int]:
+        """The nodes of the best solution found."""
+        for group, region in zip(self.groups, regions, strict=True):
+            by_class: dict[int, Plans] = defaultdict(dict)
+            for step in group.sources:
+                if step.needs not in by_class[step.makes] or step.cost < by_class[step.makes][step.needs][0]:
+                    by_class[step.makes][step.needs] = step.cost, step
+            self._summaries.append({eclass: self._resolve(plans, region) for eclass, plans in by_class.items()})
+        (plans,) = self._summaries[-1].values()
+        stack = [plans[frozenset()][1]]
+        while stack:
+            trace = stack.pop()
+            if isinstance(trace, Step):
+                yield from trace.nodes
+            else:
+                stack.extend(trace)
 
     def _resolve(self, plans: Plans, region: Needs) -> Plans:
         """Extend `plans`, latest group first, until they need nothing in `region`."""
-        group_of = self.group_of
         waiting: dict[int, Plans] = defaultdict(dict)
 
         def stage(needs: Needs) -> Plans:
             inside = needs & region
-            return waiting[group_of[max(inside)] if inside else -1]
+            return waiting[self.group_of[max(inside)] if inside else -1]
 
         for needs, plan in plans.items():
             stage(needs)[needs] = plan
@@ -123,14 +87,14 @@ class _Search:
                         rivals[after] = cost + extra, (trace, how)
         done = self._prune(waiting[-1])
         for needs in done:
-            self._value(needs)
+            self._estimate(needs)  # now, while all that it rests on is known, so that it never recurses
         return done
 
     def _plans_for(self, wanted: Needs) -> Plans:
-        """Ways to make some classes of one group, the most promising first."""
+        """Ways to make some classes of one group: compute one of its classes, and convert that."""
         if wanted not in self._plans:
             merged: Plans = {}
-            for origin, plans in self.summaries[self.group_of[min(wanted)]].items():
+            for origin, plans in self._summaries[self.group_of[min(wanted)]].items():
                 extra, steps = self.routes.tree(origin, wanted)
                 for needs, (cost, trace) in plans.items():
                     if needs not in merged or cost + extra < merged[needs][0]:
@@ -138,44 +102,54 @@ class _Search:
             self._plans[wanted] = self._prune(merged)
         return self._plans[wanted]
 
-    def _value(self, needs: Needs) -> float:
+    def _estimate(self, needs: Needs) -> float:
         """The cost of finishing by always taking the most promising plan. Such runs soon meet, so they are short."""
         trail: list[tuple[Needs, float]] = []
-        while needs not in self._values:
+        while needs not in self._estimates:
+            if len(needs) > HORIZON:
+                trail.append((needs, 0.0))
+                needs = frozenset(sorted(needs)[-HORIZON:])
+                continue
             classes = self.groups[self.group_of[max(needs)]].classes
             more, (cost, _) = next(iter(self._plans_for(needs & classes).items()))
             trail.append((needs, cost))
             needs = needs - classes | more
-        value = self._values[needs]
+        self.budget.spend(5 * len(trail))
+        estimate = self._estimates[needs]
         for needs, cost in reversed(trail):
-            value = self._values[needs] = value + cost
-        return value
+            estimate = self._estimates[needs] = estimate + cost
+        return estimate
 
     def _prune(self, plans: Plans) -> Plans:
+        """The plans worth extending, the most promising first.
+
+        The best plan on each set of groups goes ahead of further layouts of better ones: a merged matmul looks dear
+        until all its slices use it.
+        """
         if len(plans) == 1:
             return plans
-        group_of = self.group_of
-        ranked = sorted(plans, key=lambda needs: plans[needs][0] + self._value(needs))
-        kinds: dict[Needs, list[Needs]] = defaultdict(list)
-        scored = []
+        ranked = sorted(plans, key=lambda needs: plans[needs][0] + self._estimate(needs))
         best = ranked[0]
-        for place, needs in enumerate(ranked):
-            alike = kinds[frozenset([group_of[eclass] for eclass in needs])]
-            cost = plans[needs][0]
-            if place and any(self._covers(other, needs, cost - plans[other][0]) for other in (best, *alike[:4])):
-                continue
-            scored.append((min(len(scored), 4 * len(alike) + 2), place, needs))
-            alike.append(needs)
-        scored.sort()
-        return {needs: plans[needs] for _, _, needs in scored[: self.width]}
+        self.budget.spend(len(plans) * (10 + len(best) / 2))
+        by_groups: dict[Needs, list[Needs]] = defaultdict(list)
+        kept: list[tuple[int, int, Needs]] = []
+        for needs in ranked:
+            alike = by_groups[frozenset(map(self.group_of.__getitem__, needs))]
+            rivals = (best, *alike[:RIVALS]) if kept else ()
+            if not any(self._converts(needs, rival, plans[needs][0] - plans[rival][0]) for rival in rivals):
+                kept.append((min(len(kept), 2 + 4 * len(alike)), len(kept), needs))
+                alike.append(needs)
+        width = self.width if self.budget.work > 0 else FIRST_WIDTH
+        self.truncated |= len(kept) > width
+        return {needs: plans[needs] for _, _, needs in sorted(kept)[:width]}
 
-    def _covers(self, needs: Needs, rival: Needs, margin: float) -> bool:
-        """Whether converting what `rival` needs into `needs` costs at most `margin`."""
-        if margin < 0:
+    def _converts(self, have: Needs, wanted: Needs, limit: float) -> bool:
+        """Whether conversions make `wanted` from `have` within `limit`."""
+        if limit < 0:
             return False
-        for eclass in needs - rival:
+        for eclass in wanted - have:
             routes = self.routes[eclass]
-            margin -= min([routes[other][0] for other in rival if other in routes], default=1e99)
-            if margin < 0:
+            limit -= min((routes[origin][0] for origin in have.intersection(routes)), default=math.inf)
+            if limit < 0:
                 return False
         return True

@@ -1,15 +1,19 @@
 """The steps of an extraction, in order."""
 
+import math
 from collections.abc import Mapping
 
 from egraph.extract.budget import Budget
-from egraph.extract.frontier import search_frontiers
+from egraph.extract.exact import solve_exactly
+from egraph.extract.frontier import widening_searches
 from egraph.extract.greedy import greedy
 from egraph.extract.problem import Extraction, Problem, reached
 from egraph.extract.simplify import simplify
-from egraph.extract.windows import polish
 
-WORK_PER_EFFORT = 2e5
+# All at effort 1.
+BASE_WORK = 1e6
+WORK_PER_NODE = 20
+MAX_EXACT_NODES = 100  # grows with the square of the effort
 
 
 def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: float = 1.0) -> Extraction:
@@ -23,10 +27,29 @@ def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: fl
         raise ValueError(f"root classes {unbuildable} cannot be built without a cycle or an empty class")
     simplified = simplify(problem, buildable)
     small = simplified.problem
-    best = min(
-        (reached(small, choices, small.roots) for choices in (simplified.choices, search_frontiers(small, 24))),
-        key=small.cost_of,
-    )
-    best, stop_reason = polish(small, best, Budget(WORK_PER_EFFORT * effort))
+    best, stop_reason = _improve(small, reached(small, simplified.choices, small.roots), effort)
     choices = reached(problem, simplified.restore(best), problem.roots)
     return Extraction(choices, problem.cost_of(choices), stop_reason)
+
+
+def _improve(problem: Problem, best: dict[int, int], effort: float) -> tuple[dict[int, int], str]:
+    if len(best) == len(problem.owners):
+        return best, "optimal"
+    work = effort * (BASE_WORK + WORK_PER_NODE * len(problem.owners))
+    budget = Budget(work)
+    previous, stop_reason = math.inf, None
+    for found in widening_searches(problem, budget):
+        best = min(best, found, key=problem.cost_of)
+        if (stop_reason := budget.stop_reason) or problem.cost_of(found) >= previous:
+            break
+        previous = problem.cost_of(found)
+
+    # Where the whole problem is too large to solve exactly, its part without the very dear nodes may not be.
+    for max_cost in (math.inf, 2 * max(problem.costs[node] for node in best.values())):
+        if sum(cost <= max_cost for cost in problem.costs) <= effort**2 * MAX_EXACT_NODES:
+            budget = Budget(work)
+            best, proved = solve_exactly(problem, best, max_cost, budget)
+            if proved and max_cost == math.inf:
+                return best, "optimal"
+            return best, budget.stop_reason or stop_reason or ("converged" if proved else "budget")
+    return best, stop_reason or "converged"
