@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,10 @@ NAME = f"ONNX Runtime {onnxruntime.__version__}"
 
 _FATAL_ONLY = 4
 _TYPES_NUMPY_LACKS = ("tensor(bfloat16", "tensor(float8")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ [^()]*::\w+\([^()]*\)(?: const)?"
+)
+"""What an error says besides its cause: a status code, the model's path and a place in the runtime's source."""
 
 
 class CannotRunError(Exception):
@@ -88,4 +93,4 @@ def _to_array(value: Any) -> Any:
 
 
 def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
+    return " ".join(_NOISE.sub("", str(error)).split())[:400]

@@ -17,7 +17,7 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Difference:
-    error: float = 0
+    error: float = 0.0
     """Among finite floats, as a share of the output's largest value."""
     problem: str | None = None
     """What is beyond the tolerance."""

@@ -166,7 +166,7 @@ class Verifier:
         warnings = [f"the result is unchecked: {reason}"] if reason else []
         if reference is not None:
             details = {
-                "max_error": difference.error,
+                "max_error": None if self._compare.random.issuperset(self._graph.output_names) else difference.error,
                 "tolerance": self._compare.tolerance,
                 "reference": _RULE_FREE if doubt else _ORIGINAL,
                 "ran_on": "NumPy, with stand-ins for opaque ops" if reference.evaluated else artifact.runtime,
