@@ -14,6 +14,7 @@ import onnx
 
 import eaves
 import egraph.choose
+import egraph.saturate
 from tests.fuzz.check import check_seeds
 from tests.fuzz.graphs import PACK, random_case
 
@@ -25,12 +26,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="one past the last seed")
-    parser.add_argument("--thorough", action="store_true", help="extract and compile with the product's full effort")
+    parser.add_argument("--thorough", action="store_true", help="search and compile with the product's full effort")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write each failing model here")
     arguments = parser.parse_args()
     if not arguments.thorough:
         # Every graph in an e-graph must be right, so the time to find the best one and to tune its code is saved.
         egraph.choose.extract = partial(egraph.choose.extract, effort=0)
+        egraph.saturate.FREE_NODES, egraph.saturate.MAX_GROWTH = 200, 8
         os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 
     seeds = range(arguments.first, arguments.stop)

@@ -14,6 +14,8 @@ def unary(d, x):
         return d.emit(op, [x, d.constant(-0.5, x.dtype), d.constant(1, x.dtype)], exact=True)
     if op == "Clip":
         return d.emit("LeakyRelu", [x], alpha=0.25) if x.dtype == FLOAT32 else None
+    if op == "Neg" and d.chance(0.5):
+        x = d.emit(op, [x], exact=True)
     if op == "Exp":
         x = d.emit("Tanh", [x])
     if op in ("Sqrt", "Log", "Reciprocal"):
@@ -67,7 +69,9 @@ def select(d, x):
     elif d.chance(0.7):
         condition = d.input(d.pick(x.shape, d.smaller_shape(x.shape)), BOOL)
     else:
-        condition = d.constant(d.numbers.random(d.smaller_shape(x.shape)) < 0.5, BOOL)
+        condition = d.constant(d.numbers.random(d.smaller_shape(x.shape)) < d.pick(0, 0.5, 1), BOOL)
+    if d.chance(0.2):
+        condition = d.binary("And", d.emit("Not", [condition]), d.chance(0.8))
     if d.chance(0.3):
         return d.binary("Mul", x, d.cast(condition, x.dtype))
     return d.where(condition, x, partner(d, x) if d.chance(0.5) else d.constant(d.pick(0, 1), x.dtype))

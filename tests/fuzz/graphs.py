@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tests.fuzz import arithmetic, idioms, movement, products
+from tests.fuzz import arithmetic, exports, idioms, movement, products
 from tests.fuzz.draft import BOOL, FLOAT16, FLOAT32, FLOAT64, SIZES, SYMBOLS, Draft
 
-FAMILIES = movement.STEPS | arithmetic.STEPS | products.STEPS | idioms.STEPS
+FAMILIES = movement.STEPS | arithmetic.STEPS | products.STEPS | idioms.STEPS | exports.STEPS
 OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 17, 18, 18, 19, 20, 21, 23)
 LARGEST_OPERAND = 2000
 PACK = 10
@@ -34,6 +34,7 @@ def random_case(seed):
     d = Draft(seed, opset, dtype, symbolic)
     # A few families a graph, so that ops which one rule relates often meet.
     families = rng.sample(list(FAMILIES), rng.randint(2, 4)) + rng.sample(["transposes", "reshapes", "scales"], 1)
+    families += ["sizes"] * (symbolic and d.chance(0.3))
     if "images" in families:
         shape = [d.dim(), d.pick(*SIZES), *(d.pick(d.dim(), 5, 6, 7) for _ in range(d.pick(1, 2, 2, 2, 2, 3)))]
     else:
@@ -45,7 +46,7 @@ def random_case(seed):
             break
         x = d.pool[-1] if d.chance(0.8) else d.pick(*d.pool)
         result = x.size <= LARGEST_OPERAND and d.pick(*FAMILIES[d.pick(*families)])(d, x)
-        if result and result is not x:
+        if result:
             d.pool.append(result)
     return Case(seed, _model(d), dtype, [_feed(d, sizes) for sizes in _sizes(d)])
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.fuzz.draft import BOOL, FLOAT16, FLOAT32, FLOAT64, SYMBOLS, is_static
+from tests.fuzz.draft import BOOL, FLOAT16, FLOAT32, FLOAT64, is_declarable, is_static, with_dim
 from tests.fuzz.products import linear, matmul
 
 
@@ -19,6 +19,13 @@ def _near(d, usual, other):
 
 def _square(d, x):
     return d.binary("Pow", x, 2) if d.chance(0.5) else d.binary("Mul", x, x)
+
+
+def _mean(d, x, axes):
+    sizes = [x.shape[axis] for axis in axes]
+    if is_static(sizes) and d.chance(0.25):
+        return d.binary("Div", d.reduce("ReduceSum", x, axes), _near(d, math.prod(sizes), 1))
+    return d.reduce("ReduceMean", x, axes)
 
 
 def _softmax(d, x, axis):
@@ -46,13 +53,17 @@ def norm(d, x):
     axis = _axis(d, x)
     axes = list(range(axis, x.rank)) if d.chance(0.5) else [axis]
     # A large epsilon keeps the norm of a few nearly equal numbers well conditioned, and shows if it is lost.
-    epsilon, centred = d.pick(0.0625, 0.25), d.chance(0.6)
+    epsilon, centred = d.pick(0.05, 0.3), d.chance(0.6)
     if d.opset >= (17 if centred else 23) and is_static(x.shape[axis:]) and x.dtype != FLOAT64 and d.chance(0.4):
         weights = [d.weight(x.shape[axis:], x.dtype) for _ in range(d.pick(1, 2) if centred else 1)]
         op = "LayerNormalization" if centred else "RMSNormalization"
         return d.emit(op, [x, *weights], axis=d.signed(axis, x.rank), epsilon=epsilon)
-    y = d.binary("Sub", x, d.reduce("ReduceMean", x, axes)) if centred else x
-    spread = d.reduce(_near(d, "ReduceMean", "ReduceSum"), _square(d, _near(d, y, x)), _near(d, axes, [0]))
+    centre = _mean(d, x, axes) if centred else None
+    y = d.binary("Sub", x, centre) if centred else x
+    if centred and x.exact and x.dtype != FLOAT16 and d.chance(0.4):
+        spread = d.binary("Sub", _mean(d, _square(d, x), axes), _square(d, centre))
+    else:
+        spread = _mean(d, _square(d, _near(d, y, x)), _near(d, axes, [0]))
     root = d.emit("Sqrt", [d.binary("Add", spread, epsilon)])
     if d.chance(0.1):
         d.pool.append(y)
@@ -90,14 +101,14 @@ def _heads(d, x, heads, size):
 
 def _mask(d, scores):
     """The masked scores, and whether a whole row may be minus infinity."""
-    length = scores.shape[-1]
+    shape = scores.shape[-2:]
     kind = d.pick("none", "zeros", "causal", "added", "where", "where") if d.opset >= 9 else "none"
-    if kind == "none" or not (isinstance(length, int) or length in SYMBOLS):
+    if kind == "none" or not is_declarable(shape):
         return scores, False
-    if kind in ("zeros", "causal") and isinstance(length, int):
-        mask = np.triu(np.full((length, length), -np.inf if kind == "causal" else 0), 1)
+    if kind in ("zeros", "causal") and is_static(shape):
+        mask = np.triu(np.full(shape, -np.inf if kind == "causal" else 0), 1)
         return d.binary("Add", scores, d.constant(mask, scores.dtype)), False
-    keep = d.input(d.pick((length,), (length, length)), BOOL)
+    keep = d.input(d.pick(shape[1:], shape), BOOL)
     low = d.pick(-np.inf, -np.inf, *([] if scores.dtype == FLOAT16 else [np.finfo(scores.dtype).min]))
     if kind == "added":
         bias = d.where(keep, d.constant(0, scores.dtype), d.constant(low, scores.dtype))
@@ -110,12 +121,16 @@ def attention(d, x):
         return None
     heads, size = d.pick(1, 2, 2, 4), d.pick(2, 3, 4)
     shared = heads > 1 and d.opset >= 8 and d.chance(0.3)
+    if d.opset >= 17 and x.dtype == FLOAT32 and d.chance(0.5):
+        x = d.emit("LayerNormalization", [x, d.weight(x.shape[-1:], x.dtype)], epsilon=0.05)
+    crossed = is_declarable(x.shape) and d.chance(0.3)
+    memory = d.input(with_dim(x.shape, x.rank - 2, d.pick(d.dim(), d.dim(), 1)), x.dtype) if crossed else x
     q = _heads(d, x, heads, size)
-    k, v = (_heads(d, x, heads // 2 if shared else heads, size) for _ in range(2))
+    k, v = (_heads(d, memory, heads // 2 if shared else heads, size) for _ in range(2))
     if shared:
-        wide = (*k.shape[:-2], 2, *k.shape[-2:])
+        wide, repeated = (*k.shape[:-2], 2, *k.shape[-2:]), with_dim(k.shape, k.rank - 3, heads)
         k, v = (
-            d.reshape(d.emit("Expand", [d.unsqueeze(t, t.rank - 2), d.shape_vector(wide, t)], wide), q.shape)
+            d.reshape(d.emit("Expand", [d.unsqueeze(t, t.rank - 2), d.shape_vector(wide, t)], wide), repeated)
             for t in (k, v)
         )
     k, scaling = d.swap_last(k), d.pick("query", "both", "scores", "divide")
@@ -126,14 +141,14 @@ def attention(d, x):
         scores = d.binary("Mul", scores, size**-0.5) if scaling == "scores" else d.binary("Div", scores, size**0.5)
     scores, may_be_nan = _mask(d, scores)
     shares = _softmax(d, scores, scores.rank - (1 if may_be_nan else _near(d, 1, 2)))
-    if may_be_nan and d.chance(0.6):
+    if d.opset >= 9 and d.chance(0.6 if may_be_nan else 0.2):
         shares = d.where(d.emit("IsNaN", [shares], dtype=BOOL), d.constant(0, x.dtype), shares)
         may_be_nan = False
     y = d.transpose(matmul(d, shares, v), [*range(x.rank - 2), x.rank - 1, x.rank - 2, x.rank])
     y = d.reshape(y, (*x.shape[:-1], heads * size))
     if may_be_nan:
         d.terminals.append(y)
-        return x
+        return None
     if d.chance(0.1):
         d.terminals.append(shares)
     return y
