@@ -17,11 +17,9 @@ SCALED_TOTAL = 1e6
 OPTIONS: dict[str, Any] = {"output_flag": False, "parallel": "off", "mip_rel_gap": 0.0, "mip_max_nodes": 200}
 
 
-def solve_exactly(
-    problem: Problem, best: dict[int, int], max_cost: float, budget: Budget
-) -> tuple[dict[int, int], bool]:
-    """Improve on `best` in a simplified problem with nodes up to `max_cost`; say whether none can do better."""
-    program = _Program(problem, problem.cost_of(best), max_cost)
+def solve_exactly(problem: Problem, best: dict[int, int], budget: Budget) -> tuple[dict[int, int], bool]:
+    """Improve on `best` in a simplified problem, and say whether the result is proved optimal."""
+    program = _Program(problem, problem.cost_of(best))
     program.forbid_cycles(node for node, children in enumerate(problem.children) if len(children) == 1)
     while not budget.stop_reason:
         picked, proved = program.solve(best, budget)
@@ -35,7 +33,7 @@ def solve_exactly(
 class _Program:
     """A column per node (is it chosen?), then one per class (is it built?)."""
 
-    def __init__(self, problem: Problem, ceiling: float, max_cost: float) -> None:
+    def __init__(self, problem: Problem, ceiling: float) -> None:
         self.problem = problem
         self.members: dict[int, list[int]] = defaultdict(list)
         for node, eclass in enumerate(problem.owners):
@@ -45,7 +43,7 @@ class _Program:
         size = nodes + len(self.members)
         costs, lower, upper = np.zeros(size), np.zeros(size), np.ones(size)
         costs[:nodes] = problem.costs
-        upper[costs > min(ceiling, max_cost)] = 0
+        upper[costs > ceiling] = 0
         lower[[self.column[root] for root in problem.roots]] = 1
         self.highs = highspy.Highs()  # type: ignore[no-untyped-call]
         for option, value in OPTIONS.items():

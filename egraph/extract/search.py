@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from egraph.extract.budget import Budget
 from egraph.extract.exact import solve_exactly
 from egraph.extract.frontier import widening_searches
 from egraph.extract.greedy import greedy
 from egraph.extract.problem import Extraction, Problem, reached
-from egraph.extract.simplify import simplify
+from egraph.extract.simplify import Simplified, simplify
 
 # All at effort 1.
 BASE_WORK = 1e6
@@ -26,8 +27,7 @@ def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: fl
     if unbuildable := [root for root in problem.roots if root not in buildable]:
         raise ValueError(f"root classes {unbuildable} cannot be built without a cycle or an empty class")
     simplified = simplify(problem, buildable)
-    small = simplified.problem
-    best, stop_reason = _improve(small, reached(small, simplified.choices, small.roots), effort)
+    best, stop_reason = _improve(simplified.problem, simplified.start(), effort)
     choices = reached(problem, simplified.restore(best), problem.roots)
     return Extraction(choices, problem.cost_of(choices), stop_reason)
 
@@ -44,12 +44,21 @@ def _improve(problem: Problem, best: dict[int, int], effort: float) -> tuple[dic
             break
         previous = problem.cost_of(found)
 
-    # Where the whole problem is too large to solve exactly, its part without the very dear nodes may not be.
-    for max_cost in (math.inf, 2 * max(problem.costs[node] for node in best.values())):
-        if sum(cost <= max_cost for cost in problem.costs) <= effort**2 * MAX_EXACT_NODES:
-            budget = Budget(work)
-            best, proved = solve_exactly(problem, best, max_cost, budget)
-            if proved and max_cost == math.inf:
-                return best, "optimal"
-            return best, budget.stop_reason or stop_reason or ("converged" if proved else "budget")
+    max_nodes = effort**2 * MAX_EXACT_NODES
+    budget = Budget(work)
+    if len(problem.owners) <= max_nodes:
+        best, proved = solve_exactly(problem, best, budget)
+        return best, "optimal" if proved else budget.stop_reason or "budget"
+    if len(best) < max_nodes and len((core := _without_dear_nodes(problem, best)).problem.owners) <= max_nodes:
+        solved, _ = solve_exactly(core.problem, core.start(), budget)
+        return reached(problem, core.restore(solved), problem.roots), budget.stop_reason or stop_reason or "converged"
     return best, stop_reason or "converged"
+
+
+def _without_dear_nodes(problem: Problem, best: dict[int, int]) -> Simplified:
+    """The part of a problem in which no node costs more than twice the dearest of `best`."""
+    limit = 2 * max(problem.costs[node] for node in best.values())
+    nodes = zip(problem.owners, problem.children, problem.costs, strict=True)
+    # A node that needs its own class can never be built.
+    blocked = replace(problem, children=[needs if cost <= limit else (eclass,) for eclass, needs, cost in nodes])
+    return simplify(blocked, greedy(blocked, best))

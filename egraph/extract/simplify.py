@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from egraph.extract.problem import Problem
+from egraph.extract.problem import Problem, reached
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class Simplified:
     originals: list[int]  # per node: its number in the original problem
     free: dict[int, int]  # classes that cost nothing and were left out, with their original nodes
     choices: dict[int, int]  # the given choices, carried over
+
+    def start(self) -> dict[int, int]:
+        return reached(self.problem, self.choices, self.problem.roots)
 
     def restore(self, choices: Mapping[int, int]) -> dict[int, int]:
         return self.free | {eclass: self.originals[node] for eclass, node in choices.items()}
@@ -51,8 +54,7 @@ def simplify(problem: Problem, buildable: Mapping[int, int]) -> Simplified:
             queue.extend(child for child in children if child not in seen)
             seen.update(children)
     owners, costs = [problem.owners[node] for node in originals], [problem.costs[node] for node in originals]
-    ordered = {eclass: choices[eclass] for eclass in buildable if eclass in choices}
-    return Simplified(Problem(owners, kept_children, costs, roots), originals, free, ordered)
+    return Simplified(Problem(owners, kept_children, costs, roots), originals, free, choices)
 
 
 def _free_classes(problem: Problem) -> dict[int, int]:

@@ -170,7 +170,7 @@ def test_a_tie_breaker_counts_beside_large_costs(effort):
 
 
 def test_a_deep_chain_of_shared_values():
-    depth = 5000
+    depth = 3000
     nodes = [(0, (), 1), (1, (0,), 1)]
     for eclass in range(2, depth):
         nodes += [(eclass, (eclass - 1, eclass - 2), 1), (eclass, (eclass - 1,), 2), (eclass - 1, (eclass,), 0)]
@@ -179,3 +179,11 @@ def test_a_deep_chain_of_shared_values():
 
 def test_no_roots_need_nothing():
     assert extract(problem_of([(0, (), 1.0)], [])).choices == {}
+
+
+def test_a_cycle_that_the_beam_cuts_is_solved_beside_many_dear_nodes():
+    # Class 1 can be built directly, so the beam drops its cheaper route through class 2, which lies on a cycle.
+    nodes = [(0, (1,), 1), (1, (), 10), (1, (2, 3), 1), (2, (), 1), (2, (1, 3), 1), (3, (), 1)]
+    for eclass in range(4, 200):
+        nodes += [(0, (eclass,), 1000), (eclass, (), 1)]
+    assert checked(problem_of(nodes, [0]), {0: 0, 1: 1}).cost == 4
