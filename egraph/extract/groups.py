@@ -78,8 +78,8 @@ def ordered_groups(problem: Problem, label: dict[int, int]) -> list[Group]:
         if name in roots:
             # Roots are joined one by one, so that a search has one pending class for all those still to come.
             join = number[~name] = len(number)
-            needs = frozenset(joined + [number[root] for root in roots[name]])
-            groups.append(Group(frozenset([join]), [Step(join, needs, 0.0, ())], []))
+            pending = frozenset(joined + [number[root] for root in roots[name]])
+            groups.append(Group(frozenset([join]), [Step(join, pending, 0.0, ())], []))
             joined = [join]
     return groups
 
