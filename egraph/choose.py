@@ -9,9 +9,7 @@ from egraph.pricing import Pricing
 from egraph.terms import ENode, Terms
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.control import Store
 from tensor_ir.ops.leaves import Constant
-from tensor_ir.ops.movement import Reshape
 
 _SECONDS_PER_NODE = 2e-8
 _SECONDS_PER_REWRITE = 4e-9
@@ -79,19 +77,11 @@ class Chooser:
                 rules[rule] += 1
             return built[op, operands]
 
-        def kept_apart(operand: Node) -> Node:
-            source = operand.inputs[0] if isinstance(operand.op, Reshape) else operand
-            return once(Store(), (operand,), operand) if source.inputs and not isinstance(source.op, Store) else operand
-
         values: dict[int, Node] = {}
         for state, way in extraction.choices.items():
-            enode, offer = self._ways[way]
+            enode, _ = self._ways[way]
             operands = tuple(values[child] for child in self._children[way])
-            if offer.barrier_before:
-                operands = tuple(map(kept_apart, operands))
             values[state] = once(enode.node.op, operands, enode.node, enode.rule) if enode else operands[0]
-            if offer.barrier_after:
-                values[state] = kept_apart(values[state])
         del rules[""]
         graph = replace(self._graph, outputs=tuple(values[root] for root in self._roots))
         return Choice(graph, rules, extraction.stop_reason)

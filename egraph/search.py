@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from egraph.barriers import with_barriers
 from egraph.choose import Chooser
 from egraph.cost.model import CostModel
 from egraph.estimate import estimate, weight_bytes
@@ -46,7 +47,7 @@ def search(
     if not rules:
         return Outcome(graph, "no rules", {}, {})
     run = _Search(rules, costs, sample_sizes, int(max_growth * weight_bytes(graph)) + FREE_WEIGHT_BYTES, on_stage)
-    best = run.optimize(graph)
+    best = with_barriers(run.optimize(graph), run.pricing)
     stop_reason = ", ".join(sorted(run.limits)) or "saturated"
     return Outcome(best, stop_reason, dict(run.used.most_common()), dict(run.timings))
 
@@ -75,7 +76,7 @@ class _Search:
         on_stage: Callable[[str], None] | None,
     ) -> None:
         self._rules, self._costs, self._sizes, self._on_stage = rules, costs, sample_sizes, on_stage
-        self._pricing = Pricing(costs, sample_sizes)
+        self.pricing = Pricing(costs, sample_sizes)
         self._spare_bytes = spare_bytes
         self.limits: set[str] = set()
         self.used: Counter[str] = Counter()
@@ -98,7 +99,7 @@ class _Search:
         if saturated.stop_reason != "saturated":
             self.limits.add(saturated.stop_reason)
         with self._timed("extract"):
-            chooser, before = Chooser(graph, saturated.terms, self._pricing), weight_bytes(graph)
+            chooser, before = Chooser(graph, saturated.terms, self.pricing), weight_bytes(graph)
             for charge in _SECONDS_PER_WEIGHT_BYTE:
                 choice = chooser.cheapest(charge)
                 growth = weight_bytes(choice.graph) - before

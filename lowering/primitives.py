@@ -70,8 +70,8 @@ def _bitcast(op: Bitcast, x: jax.Array) -> jax.Array:
 
 @lowers(Fourier)
 def _fourier(op: Fourier, x: jax.Array) -> jax.Array:
-    # In single precision, the rounding of large bins swamps those that should be zero.
-    wide = x.astype(jnp.float64)
+    # Forward bins grow with the length, and in single precision their rounding swamps those that should be zero.
+    wide = x if op.inverse else x.astype(jnp.float64)
     result = (jnp.fft.ifft if op.inverse else jnp.fft.fft)(lax.complex(wide[..., 0], wide[..., 1]), axis=op.axis)
     return jnp.stack([result.real, result.imag], -1).astype(x.dtype)
 

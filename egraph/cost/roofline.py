@@ -70,18 +70,18 @@ class Roofline:
                 seconds = launch * len(op.sweeps) + result.nbytes / self._profile.bytes_per_second.patches
                 return [Offer(STORED, stored, seconds, 3 * result.nbytes, barrier_before=True)]
             case Reduce():
-                return [Offer(STORED, fused, launch + self._reducing(op.axes, types[0]), result.nbytes)]
+                return [Offer(STORED, stored, launch + self._reducing(op.axes, types[0]), moved)]
             case OverAxes():
                 # Each statistic is a pass over the stored operand. The last pass fuses into the reader.
                 passes = 1 if isinstance(op, RmsNorm) else 2
                 seconds = passes * (launch + self._reducing(op.axes, result)) + moving(read)
                 seconds += op.flops(result, *types) / self._peak.elementwise / 2
-                return [Offer(FUSED, stored, seconds, (passes + 1) * read)]
+                return [Offer(FUSED, stored, seconds, (passes + 1) * read, barrier_before=True)]
             case Dot():
                 fixed = operands[0].fixed, operands[1].fixed
-                # XLA would swap a weight back into second place to save the transpose that follows.
+                # XLA would swap the operands to save a transpose, or pull the product into a slower fused kernel.
                 seconds = self._kernels.dot(op, types[0], types[1], fixed)
-                return [Offer(STORED, stored, seconds, moved, barrier_after=fixed[op.swapped])]
+                return [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
             case Conv():
                 return [Offer(STORED, stored, self._kernels.conv(op, result, *types), moved)]
             case Attention():

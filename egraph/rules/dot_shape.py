@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from egraph.rule import Family
+from egraph.rule import Family, Stage
 from egraph.rules.shapes import is_plain_broadcast, reshape_groups
 from tensor_ir import build
 from tensor_ir.build import reshape
@@ -11,7 +11,7 @@ from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 
-FAMILY = Family("reshape")
+FAMILY = Family("reshape", Stage.SCHEDULE)
 
 
 def _label_groups(labels: Sequence[int], old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:

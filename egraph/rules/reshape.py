@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from egraph.facts import Facts
-from egraph.rule import Family
+from egraph.rule import Family, Stage
 from egraph.rules.shapes import (
     is_plain_broadcast,
     is_run,
@@ -61,6 +61,7 @@ def _fill_units(order: Sequence[int], shape: Shape) -> list[int]:
     exact=True,
     fires=lambda s: transpose(s.reshape(s.x("2 3 4*5"), "1 2*3 4 5"), (0, 2, 3, 1)),
     holds_back=lambda s: transpose(s.reshape(s.x("2 3*4"), "2 3 4"), (1, 0, 2)),
+    stage=Stage.SCHEDULE,
 )
 def reshape_below_transpose(root: Node, move: Transpose, middle: Node, x: Node) -> Node | None:
     """transpose(reshape(x)) = reshape(transpose(x)), where the axes that the reshape split move together"""
@@ -77,6 +78,7 @@ def reshape_below_transpose(root: Node, move: Transpose, middle: Node, x: Node) 
     exact=True,
     fires=lambda s: s.reshape(transpose(s.x("2 3 4*5"), (2, 0, 1)), "4 5 1 2*3"),
     holds_back=lambda s: s.reshape(transpose(s.x("2 3 4"), (1, 0, 2)), "3 2*4"),
+    stage=Stage.SCHEDULE,
 )
 def reshape_above_transpose(root: Node, move: Transpose, middle: Node, x: Node) -> Node | None:
     """reshape(transpose(x)) = transpose(reshape(x)), where the axes that the reshape joins were neighbours in x"""
@@ -124,6 +126,7 @@ def sink_reshape_pair(root: Node, op: Elementwise, x: Node, y: Node) -> Node | N
     exact=True,
     fires=lambda s: s.reshape(build.sub(s.x("a*b"), s.reshape(s.x("a b"), "a*b")), "a b"),
     holds_back=lambda s: s.reshape(build.sub(s.x("6"), s.reshape(s.x("2 3"), "6")), "3 2"),
+    stage=Stage.SCHEDULE,
 )
 def hoist_reshape(
     root: Node, middle: Node, op: Elementwise, operands: Sequence[Node], position: int, x: Node, facts: Facts

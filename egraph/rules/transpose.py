@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
-from egraph.rule import Family
+from egraph.rule import Family, Stage
 from egraph.rules.shapes import inverse, permute, transposed_op
 from tensor_ir import build
 from tensor_ir.build import transpose
+from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Pad, Transpose
 from tensor_ir.ops.window import Conv, Sweep
 
-FAMILY = Family("transpose")
+FAMILY = Family("transpose", Stage.SCHEDULE)
 _AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
 
 
@@ -32,6 +33,7 @@ def _is_axis_blind(op: Op) -> bool:
     "(transpose:outer (transpose:inner x))",
     exact=True,
     fires=lambda s: transpose(transpose(s.x("a b c"), (1, 2, 0)), (0, 2, 1)),
+    stage=Stage.BOTH,
 )
 def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
     """transpose(transpose(x, p), q) = transpose(x, p[q]), which is x where they cancel"""
@@ -45,8 +47,25 @@ def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
 )
 def sink_transpose(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
     """f(transpose(x, p), y) = transpose(f'(x, transpose(y, p^-1)), p)"""
-    if not _is_axis_blind(op):
-        return None
+    return _sunk(op, operands, position, move, x) if _is_axis_blind(op) else None
+
+
+@FAMILY.rule(
+    "(elementwise|slice|pad:op *operands (transpose:move x))",
+    exact=True,
+    fires=lambda s: build.sub(s.w("2 3"), transpose(s.x("3 2"), (1, 0))),
+    holds_back=lambda s: build.sub(s.x("2 3"), transpose(s.x("3 2"), (1, 0))),
+    stage=Stage.ALGEBRA,
+)
+def sink_transpose_past_constants(
+    op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node
+) -> Node | None:
+    """f(transpose(x, p), c) = transpose(f'(x, c'), p), which lets scales and slices climb before layouts spread"""
+    others = (each for each in operands if each is not operands[position])
+    return _sunk(op, operands, position, move, x) if all(map(compact_weight, others)) else None
+
+
+def _sunk(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node:
     back = inverse(move.perm)
     moved = _transposed(op, operands, back)
     moved[position] = x
