@@ -20,7 +20,8 @@ NAME = f"ONNX Runtime {onnxruntime.__version__}"
 _FATAL_ONLY = 4
 _TYPES_NUMPY_LACKS = ("tensor(bfloat16", "tensor(float8")
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ [^()]*::\w+\([^()]*\)(?: const)?"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(?:cc|h):\d+ [^()]*::\w+\([^()]*\)(?: const)?"
 )
 """What an error says besides its cause: a status code, the model's path and a place in the runtime's source."""
 

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,7 @@ from eaves.bundle import cache
 from eaves.bundle.write import write_bundle
 from tensor_ir import build
 from tensor_ir.graph import Graph
-from tests.eaves.models import assert_matches, layer, normal, reference
+from tests.eaves.models import assert_matches, layer, normal, parse, reference
 
 INPUTS = {"x": normal(2, 64)}
 SHARD = "weights/00000.safetensors"
@@ -173,3 +174,26 @@ def test_damaged_parts(bundle, tmp_path, changes, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(eaves.InvalidModelError, match="No such file"):
         eaves.load(tmp_path / "nothing.eaves")
+
+
+def first_format_model():
+    """What tests/data/format_1.eaves was made from. That file stands for users' bundles: never build it again."""
+    return parse(
+        """(float[n,40] x, bool flag, float[30] bias) => (float[n,30] y) {
+            p = MatMul(x, w)
+            s = Add(p, bias)
+            y = If(flag) <
+                then_branch = yes () => (float[n,30] a) { a = Softmax(s) },
+                else_branch = no () => (float[n,30] b) { b = Tanh(s) }
+            >
+        }""",
+        w=np.sin(np.arange(1200, dtype="f")).reshape(40, 30),
+        bias=np.linspace(-1, 1, 30, dtype="f"),
+    )
+
+
+def test_a_bundle_of_format_1_still_opens():
+    program = eaves.load(Path(__file__).parents[2] / "data" / "format_1.eaves")
+    for flag in (True, False):
+        inputs = {"x": normal(3, 40), "flag": np.array(flag)}
+        assert_matches(program(inputs), reference(first_format_model(), inputs))

@@ -151,3 +151,9 @@ def test_a_model_too_large_to_run_is_left_unchecked(target, shape):
         y = Expand(x, huge)
     }}""")
     assert "nothing was compared" in eaves.optimize(model, target).report.verification.reason
+
+
+def test_a_reason_holds_no_path(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(parse(CUSTOM).SerializeToString())
+    reason = eaves.optimize(tmp_path / "model.onnx", "onnx").report.verification.reason
+    assert "Mystery" in reason and tmp_path.name not in reason
