@@ -1,5 +1,6 @@
 """The search: for each stage, saturate and take the cheapest graph that keeps the weights within their budget."""
 
+import gc
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from egraph.estimate import estimate, weight_bytes
 from egraph.pricing import Pricing
 from egraph.rule import Rule, Stage
 from egraph.saturate import saturate
+from tensor_ir.binding import unexplained_symbols
 from tensor_ir.fold import compact_weight, folded
 from tensor_ir.graph import Graph, Node, origin
 from tensor_ir.regions import hoist_invariants
@@ -47,9 +49,22 @@ def search(
     if not rules:
         return Outcome(graph, "no rules", {}, {})
     run = _Search(rules, costs, sample_sizes, int(max_growth * weight_bytes(graph)) + FREE_WEIGHT_BYTES, on_stage)
-    best = with_barriers(run.optimize(graph), run.pricing)
+    with _without_collection():
+        best = with_barriers(run.optimize(graph), run.pricing)
     stop_reason = ", ".join(sorted(run.limits)) or "saturated"
     return Outcome(best, stop_reason, dict(run.used.most_common()), dict(run.timings))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The search builds millions of objects and no cycles. Looking for some would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _large_constants(graph: Graph, max_bytes: int) -> Iterator[tuple[Node, Node]]:
@@ -110,6 +125,8 @@ class _Search:
                 return graph
             if self._seconds(choice.graph) > self._seconds(graph) * (1 + 1e-9):
                 return graph
+            if unexplained_symbols(choice.graph) - unexplained_symbols(graph):
+                return graph  # An op was dropped although the size of its result is still needed.
         if choice.stop_reason == "clock":
             self.limits.add("time limit")
         self._spare_bytes -= growth

@@ -11,6 +11,7 @@ from egraph.rules.constants import may_reassociate, uniform
 from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call
+from tensor_ir.dims import at_most, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.composite import RmsNorm, Softmax
@@ -49,7 +50,7 @@ def _attention(s: Sketch, axis: int) -> Node:
     scores = s.dot("hik,hjk->hij", s.x("h 3 k"), s.x("h 3 k"))
     hidden = build.constant([[False, True, False], [True, True, True], [True, False, False]])
     weights = call("zero_if_nan", build.apply(Softmax((axis,)), call("select", hidden, -np.inf, scores)))
-    return s.dot("hij,hjd->idh", weights, s.x("h 3 d"))
+    return s.dot("hij,hjd->ihd", weights, s.x("h 3 d"))
 
 
 @FAMILY.rule(
@@ -75,21 +76,26 @@ def recognize_attention(
     # Before its division a row's sum is up to the number of keys times larger, which half precision cannot hold.
     if op.key_axes != softmax.axes or (fill and op.fill is None) or not may_reassociate(q):
         return None
+    if score.swapped or mix.swapped:
+        return None  # The transpose rules offer the same products the right way round.
     masks = [each.inputs[0] if isinstance(each.op, Broadcast) else each for each in (mask, hidden) if each]
     return build.apply(op, q, k, v, *(call("not", each) if hidden else each for each in masks))
 
 
-def _heads(s: Sketch, values: str) -> Node:
-    op = Attention(Dot.of("bhik", "bhjk", "bhij"), Dot.of("bhij", values, "bhid"))
-    return build.apply(
-        op, s.x("2 3 i k"), s.x("2 3 j k"), s.x(values.replace("b", "2 ").replace("h", "3 ").replace("j", "j "))
-    )
+_FEW_SCORES = 1 << 18
+"""So few stay in any cache, and a loop over them would only widen the search."""
 
 
-@FAMILY.rule(
-    "(attention:op *operands)", exact=True, fires=lambda s: _heads(s, "bhjd"), holds_back=lambda s: _heads(s, "jbhd")
-)
+def _heads(s: Sketch, length: int) -> Node:
+    op = Attention(Dot.of("bhik", "bhjk", "bhij"), Dot.of("bhij", "bhjd", "bhid"))
+    q, k, v = (s.x(f"2 3 {length} {depth}") for depth in "kkd")
+    return build.apply(op, q, k, v, s.x(f"2 1 1 {length}"))
+
+
+@FAMILY.rule("(attention:op *operands)", exact=True, fires=lambda s: _heads(s, 220), holds_back=lambda s: _heads(s, 20))
 def attention_by_head(op: Attention, operands: tuple[Node, ...]) -> Node | None:
     """attention(q, k, v) = a loop over the batch and the heads"""
-    count = op.leading_batch_rank
-    return build.apply(replace(op, looped=count), *operands) if count and not op.looped else None
+    count, scores = op.leading_batch_rank, product(op.score.infer(operands[0].tensor, operands[1].tensor).shape)
+    if op.looped or not count or at_most(scores, _FEW_SCORES):
+        return None
+    return build.apply(replace(op, looped=count), *operands)

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 
 from egraph.rule import Family, Stage
-from egraph.rules.constants import is_moderate
 from egraph.rules.shapes import permute, reshape_groups
-from egraph.sketch import Sketch
 from tensor_ir import build
-from tensor_ir.build import add, call, mul, slice_axis, transpose
-from tensor_ir.dims import exact_quotient, is_static, product, static
+from tensor_ir.build import slice_axis, transpose
+from tensor_ir.dims import exact_quotient, is_static, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.movement import Concat, Slice, Transpose
-from tensor_ir.types import INT32, is_float
+from tensor_ir.ops.movement import Slice, Transpose
 
 FAMILY = Family("portable", Stage.SCHEDULE)
 
@@ -51,36 +48,3 @@ def move_whole_rows(op: Dot, operands: Sequence[Node], position: int, move: Tran
     labels, sides = [op.left, op.right], list(operands)
     labels[position], sides[position] = permute(labels[position], swap), transpose(x, permute(move.perm, swap))
     return build.apply(Dot.of(labels[0], labels[1], range(op.rank)), *sides)
-
-
-def _rotated(s: Sketch, x: Node) -> Node:
-    return mul(build.concat([call("neg", slice_axis(x, 1, 2, 2)), slice_axis(x, 1, 0, 2)], 1), s.w("4", x.dtype))
-
-
-@FAMILY.rule(
-    "(mul (concat:join *parts (neg x)) #factor)",
-    exact=True,
-    fires=lambda s: _rotated(s, s.x("a 4")),
-    holds_back=lambda s: _rotated(s, s.x("a 4", INT32)),
-    stage=Stage.ALGEBRA,
-)
-def negate_factor(join: Concat, parts: Sequence[Node], position: int, x: Node, factor: Node) -> Node | None:
-    """concat(-x, y) * c = concat(x, y) * concat(-c1, c2), as in a rotary embedding"""
-    lengths = [part.shape[join.axis] for part in parts]
-    if not is_float(x.dtype) or not is_static(lengths):
-        return None
-    signs = [-1 if index == position else 1 for index, length in enumerate(static(lengths)) for _ in range(length)]
-    along = build.reshape(build.constant(signs, x.dtype), (len(signs), *[1] * (x.rank - 1 - join.axis)))
-    return mul(build.concat([*parts[:position], x, *parts[position + 1 :]], join.axis), mul(factor, along))
-
-
-@FAMILY.rule(
-    "(mul (add (mul x #a) (mul y #b)) #scale)",
-    exact=False,
-    fires=lambda s: mul(add(mul(s.x("a 3"), s.w("3")), mul(s.x("a 3"), s.w("3"))), 0.125),
-    holds_back=lambda s: mul(add(mul(s.x("a 3"), s.w("3")), mul(s.x("a 3"), s.w("3"))), 1e30),
-    stage=Stage.ALGEBRA,
-)
-def scale_both_factors(x: Node, a: Node, y: Node, b: Node, scale: Node) -> Node | None:
-    """(x * a + y * b) * c = x * (a * c) + y * (b * c)"""
-    return add(mul(x, mul(a, scale)), mul(y, mul(b, scale))) if all(map(is_moderate, (a, b, scale))) else None

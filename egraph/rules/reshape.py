@@ -13,6 +13,7 @@ from egraph.rules.shapes import (
     is_plain_broadcast,
     is_run,
     kept_axes,
+    moves_only_units,
     permute,
     reshape_groups,
     reshaped_broadcast,
@@ -46,8 +47,7 @@ def fold_reshapes(root: Node, x: Node) -> Node:
 )
 def unit_transpose_as_reshape(root: Node, move: Transpose, x: Node) -> Node | None:
     """transpose(x) = reshape(x), where only axes of size 1 move"""
-    moved = [axis for axis in move.perm if x.shape[axis] != 1]
-    return reshape(x, root.shape) if moved == sorted(moved) else None
+    return reshape(x, root.shape) if moves_only_units(move.perm, x.shape) else None
 
 
 def _fill_units(order: Sequence[int], shape: Shape) -> list[int]:

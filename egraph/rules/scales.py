@@ -6,14 +6,16 @@ from dataclasses import replace
 from egraph.rule import Family, Stage
 from egraph.rules.constants import compact, is_moderate, uniform
 from egraph.rules.shapes import wide_axes
+from egraph.sketch import Sketch
 from tensor_ir import build
-from tensor_ir.build import add, mul
+from tensor_ir.build import add, call, mul, slice_axis
+from tensor_ir.dims import is_static, static
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.movement import Pad
+from tensor_ir.ops.movement import Concat, Pad
 from tensor_ir.ops.window import Conv, Sweep
-from tensor_ir.types import FLOAT16
+from tensor_ir.types import FLOAT16, INT32, is_float
 
 FAMILY = Family("fusion", Stage.ALGEBRA)
 
@@ -127,6 +129,7 @@ def scalar_out_of_dot(op: Dot, operands: Sequence[Node], position: int, x: Node,
     exact=False,
     fires=lambda s: mul(s.dot("ik,jk->ij", s.x("i k"), s.x("j k")), 0.125),
     holds_back=lambda s: mul(s.dot("ik,jk->ij", s.x("i k"), s.x("3 k")), s.w("3")),
+    stage=Stage.BOTH,
 )
 def scalar_into_dot(op: Dot, a: Node, b: Node, scale: Node) -> Node | None:
     """dot(a, b) * c = dot(a * c, b), where c is one number"""
@@ -151,3 +154,34 @@ def pad_into_conv(op: Conv, border: Pad, x: Node, fill: Node, kernel: Node) -> N
         for sweep, axis in zip(op.sweeps, op.layout[2:], strict=True)
     )
     return build.apply(replace(op, sweeps=sweeps), x, kernel)
+
+
+def _rotated(s: Sketch, x: Node) -> Node:
+    return mul(build.concat([call("neg", slice_axis(x, 1, 2, 2)), slice_axis(x, 1, 0, 2)], 1), s.w("4", x.dtype))
+
+
+@FAMILY.rule(
+    "(mul (concat:join *parts (neg x)) #factor)",
+    exact=True,
+    fires=lambda s: _rotated(s, s.x("a 4")),
+    holds_back=lambda s: _rotated(s, s.x("a 4", INT32)),
+)
+def negate_factor(join: Concat, parts: Sequence[Node], position: int, x: Node, factor: Node) -> Node | None:
+    """concat(-x, y) * c = concat(x, y) * concat(-c1, c2), as in a rotary embedding"""
+    lengths = [part.shape[join.axis] for part in parts]
+    if not is_float(x.dtype) or not is_static(lengths):
+        return None
+    signs = [-1 if index == position else 1 for index, length in enumerate(static(lengths)) for _ in range(length)]
+    along = build.reshape(build.constant(signs, x.dtype), (len(signs), *[1] * (x.rank - 1 - join.axis)))
+    return mul(build.concat([*parts[:position], x, *parts[position + 1 :]], join.axis), mul(factor, along))
+
+
+@FAMILY.rule(
+    "(mul (add (mul x #a) (mul y #b)) #scale)",
+    exact=False,
+    fires=lambda s: mul(add(mul(s.x("a 3"), s.w("3")), mul(s.x("a 3"), s.w("3"))), 0.125),
+    holds_back=lambda s: mul(add(mul(s.x("a 3"), s.w("3")), mul(s.x("a 3"), s.w("3"))), 1e30),
+)
+def scale_both_factors(x: Node, a: Node, y: Node, b: Node, scale: Node) -> Node | None:
+    """(x * a + y * b) * c = x * (a * c) + y * (b * c)"""
+    return add(mul(x, mul(a, scale)), mul(y, mul(b, scale))) if all(map(is_moderate, (a, b, scale))) else None

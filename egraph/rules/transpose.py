@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
 from egraph.rule import Family, Stage
-from egraph.rules.shapes import inverse, permute, transposed_op
+from egraph.rules.shapes import inverse, moves_only_units, permute, transposed_op
 from tensor_ir import build
 from tensor_ir.build import transpose
+from tensor_ir.dims import Shape
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
+from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Pad, Transpose
 from tensor_ir.ops.window import Conv, Sweep
@@ -25,8 +27,9 @@ def _transposed(op: Op, operands: Sequence[Node], perm: Sequence[int]) -> list[N
     return [transpose(operand, perm) for operand in operands]
 
 
-def _is_axis_blind(op: Op) -> bool:
-    return bool(getattr(op, "pointwise", True))
+def _may_pass(op: Op, move: Transpose, shape: Shape) -> bool:
+    """A transpose that moves only axes of size 1 travels as a reshape: there are too many of them to spread."""
+    return (op.pointwise if isinstance(op, Opaque) else True) and not moves_only_units(move.perm, shape)
 
 
 @FAMILY.rule(
@@ -47,7 +50,7 @@ def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
 )
 def sink_transpose(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
     """f(transpose(x, p), y) = transpose(f'(x, transpose(y, p^-1)), p)"""
-    return _sunk(op, operands, position, move, x) if _is_axis_blind(op) else None
+    return _sunk(op, operands, position, move, x) if _may_pass(op, move, x.shape) else None
 
 
 @FAMILY.rule(
@@ -79,9 +82,11 @@ def _sunk(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: N
         build.pad(build.concat([s.x("a b c"), s.x("a d c")], 1), (1, 0, 2), (0, 3, 0)), (1, 2, 0)
     ),
 )
-def hoist_transpose(move: Transpose, op: Op, operands: Sequence[Node]) -> Node | None:
+def hoist_transpose(root: Node, move: Transpose, op: Op, operands: Sequence[Node]) -> Node | None:
     """transpose(f(x, y), p) = f'(transpose(x, p), transpose(y, p))"""
-    return transposed_op(op, _transposed(op, operands, move.perm), move.perm) if _is_axis_blind(op) else None
+    if not _may_pass(op, move, permute(root.shape, inverse(move.perm))):
+        return None
+    return transposed_op(op, _transposed(op, operands, move.perm), move.perm)
 
 
 def in_natural_order(op: Dot, a: Node, b: Node) -> Node:
