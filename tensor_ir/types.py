@@ -15,6 +15,9 @@ from tensor_ir.dims import Shape, static
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+MAX_RANK = 64
+"""NumPy's limit."""
+
 BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)

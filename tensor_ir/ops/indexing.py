@@ -1,5 +1,6 @@
 """Ops that move elements to places that other tensors name. A negative index counts from the end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,12 @@ def _clamped(indices: Array, size: int) -> Array:
 @dataclass(frozen=True)
 class _Lookup(Op, abstract=True):
     arity = 2
+
+    def compute(self, result: TensorType, operands: Sequence[Array]) -> Array:
+        """An empty table has no nearest row, and gives zeros."""
+        if operands[0].size == 0:
+            return np.zeros(static(result.shape), result.dtype)
+        return super().compute(result, operands)
 
     def bytes_read(self, result: TensorType, *operands: TensorType) -> int:
         return result.nbytes + operands[1].nbytes
@@ -111,6 +118,8 @@ class Scatter(Op):
         return x
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        if x.size == 0:
+            return x
         # A leading axis of size 1 lets indices with no columns address the whole tensor.
         result = x[None].copy()
         columns = (_clamped(indices[..., i], x.shape[i]) for i in range(indices.shape[-1]))

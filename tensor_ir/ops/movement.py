@@ -6,7 +6,7 @@ import numpy as np
 
 from tensor_ir.dims import Dim, Shape, broadcast_dim, is_static, product, static
 from tensor_ir.ops.base import Op, require, require_axes
-from tensor_ir.types import Array, TensorType, Type
+from tensor_ir.types import MAX_RANK, Array, TensorType, Type
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Reshape(Op):
 
     def infer(self, x: TensorType) -> Type:
         result = x.with_shape(self.shape)
+        require(result.rank <= MAX_RANK, "a tensor has at most {} dims, not {}", MAX_RANK, result.rank)
         # Symbolic sizes may agree only at the values that the model is run with.
         sizes = product(x.shape), product(self.shape)
         fits = sizes[0] == sizes[1] or not is_static(sizes)

@@ -12,6 +12,7 @@ from eaves.formats.onnx.ops import CONVERTERS
 from eaves.formats.onnx.scope import RefusedNodesError
 from eaves.formats.onnx.signature import NEWEST_OPSET, Signature, find_signature
 from eaves.formats.onnx.types import type_to_onnx
+from tensor_ir.errors import TypeRuleError
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 
@@ -80,7 +81,10 @@ def read_standard_body(call: Call) -> list[Node]:
         )
         node.attribute.extend(named_attributes(call))
         types = [(type_to_onnx(each.type) if each else onnx.TypeProto()).SerializeToString() for each in call.inputs]
-        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        except onnx.shape_inference.InferenceError as error:
+            raise TypeRuleError(str(error)) from error
     if not body:
         fixed([dim for operand in call.operands for dim in operand.shape])
     require(body, "its attributes do not fit its inputs")

@@ -1,5 +1,6 @@
 """Opening an ONNX model in any of its forms."""
 
+import io
 import json
 import re
 from dataclasses import dataclass, field
@@ -85,7 +86,7 @@ def _parse(data: bytes, label: str) -> tuple[onnx.ModelProto, bool]:
         if data.startswith(start):
             raise InvalidModelError(f"{label} is not an ONNX model: it is {what}")
     if not data.startswith(_BINARY_START):
-        text = data.decode(json.detect_encoding(data), "replace")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
         if form := _TEXT_START.match(text):
             return _parse_text(text, str(form.lastgroup), label), False
     try:
@@ -97,6 +98,8 @@ def _parse(data: bytes, label: str) -> tuple[onnx.ModelProto, bool]:
 
 
 def _parse_text(text: str, form: str, label: str) -> onnx.ModelProto:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise InvalidModelError(f"{label} is neither UTF-8 nor UTF-16 text; save it as UTF-8")
     parsers: dict[str, Any] = {
         "json": lambda: json_format.Parse(text, onnx.ModelProto()),
         "textproto": lambda: text_format.Parse(text, onnx.ModelProto(), max_recursion_depth=100),

@@ -10,7 +10,7 @@ from eaves.formats.onnx.expand import NO_CONVERTER, can_expand
 from eaves.formats.onnx.functions import inner_graphs
 from eaves.formats.onnx.scope import Refusal
 from tensor_ir.graph import Node
-from tensor_ir.ops.leaves import Parameter
+from tensor_ir.ops.leaves import Parameter, Random
 from tensor_ir.walk import post_order
 
 _NAMES_SHOWN = 3
@@ -49,6 +49,8 @@ def inputs_behind(operand: Node) -> list[str]:
 def _remedy(operand: Node | None, model: ir.Model) -> str:
     if operand is None:
         return ""
+    if any(isinstance(node.op, Random) for node in post_order([operand], lambda node: node.inputs)):
+        return "; it depends on a random draw"
     labels = inputs_behind(operand)
     if not labels:
         return "; fix the dynamic dims with input_shapes (--input-shape)"

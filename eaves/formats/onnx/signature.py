@@ -52,6 +52,7 @@ class Signature:
             require(name in attributes, "its attribute {!r} is missing", name)
         for name, attribute in attributes.items():
             require(name in self.attribute_types or name.startswith("_"), "it has no attribute {!r}", name)
+            require(not isinstance(attribute.value, bytes), "its attribute {!r} is not UTF-8 text", name)
             wanted = ir.AttributeType(self.attribute_types.get(name, attribute.type))
             require(attribute.type == wanted, "its attribute {!r} must be {}, not {}", name, wanted, attribute.type)
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from eaves.formats.onnx.structure import bodies
 from tensor_ir.errors import InvalidModelError
-from tensor_ir.types import Array, TensorType
+from tensor_ir.types import MAX_RANK, Array, TensorType
 from tensor_ir.weights import Weight
 
 _FINGERPRINT_ELEMENTS = 64
@@ -29,6 +29,8 @@ def check_tensors(model: onnx.ModelProto, folder: Path | None) -> None:
 def check_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
     if tensor.data_type not in set(ir.DataType) - {ir.DataType.UNDEFINED} or min(tensor.dims, default=0) < 0:
         raise InvalidModelError(f"tensor {tensor.name!r} has an unknown element type or a negative dim")
+    if len(tensor.dims) > MAX_RANK:
+        raise InvalidModelError(f"tensor {tensor.name!r} has {len(tensor.dims)} dims; the limit is {MAX_RANK}")
     dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
     bits = 8 if dtype.is_string() else dtype.bitwidth
     size = (count * bits + 7) // 8

@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
 from eaves.formats.onnx.call import Call, converts
@@ -88,18 +89,13 @@ def _is_inf(call: Call) -> Node:
 
 @converts("Clip")
 def _clip(call: Call) -> Node:
+    """A limit that is left out is the type's largest finite value, so it still stops an infinity."""
     x = call[0]
-    low, high = call.optional(1), call.optional(2)
-    if call.opset < 11:
-        with np.errstate(over="ignore"):
-            low, high = (
-                None if (limit := call.attr(name)) is None else build.constant(limit, x.dtype)
-                for name in ("min", "max")
-            )
-    low, high = (limit and build.reshape(limit, ()) for limit in (low, high))
-    if low and high:
-        return build.call("clamp", x, low, high)
-    return build.call("max", x, low) if low else build.call("min", x, high) if high else x
+    ends = (ml_dtypes.finfo if is_float(x.dtype) else ml_dtypes.iinfo)(x.dtype)  # type: ignore[no-untyped-call]
+    with np.errstate(over="ignore"):
+        stated = [build.constant(call.attr(name, getattr(ends, name)), x.dtype) for name in ("min", "max")]
+    low, high = (build.reshape(call.optional(position) or limit, ()) for position, limit in enumerate(stated, 1))
+    return build.call("clamp", x, low, high)
 
 
 @converts("Gelu")

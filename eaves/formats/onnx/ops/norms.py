@@ -1,6 +1,6 @@
 """Softmax and the normalizations."""
 
-from eaves.formats.onnx.call import Call, converts, normal_axes
+from eaves.formats.onnx.call import Call, CannotConvertError, converts, normal_axes
 from eaves.formats.onnx.ops.common import along, replace_axis, select, widen
 from eaves.formats.onnx.ops.reductions import sum_of_squares
 from eaves.formats.onnx.ops.windows import slide
@@ -68,6 +68,8 @@ def _per_channel(values: Node, x: Node) -> Node:
 def _batch_norm(call: Call) -> list[Node]:
     x = call[0]
     scale, bias, mean, variance = (build.convert(each, widen(x).dtype) for each in call.operands[1:])
+    if call.wants(3) or call.wants(4):
+        raise CannotConvertError("it gives the saved statistics of training; convert the model to opset 14 or later")
     running = []
     if call.attr("training_mode", call.wants(1)):
         batch = _moments(widen(x), [axis for axis in range(x.rank) if axis != 1])

@@ -74,6 +74,7 @@ def _conv_transpose(call: Call) -> Node:
     stated, padding = stated_sweeps(call, rank, fixed(kernel.shape[2:])), call.choice("auto_pad", _PADDINGS)
     extras, wanted = call.attr("output_padding") or [0] * rank, (call.attr("output_shape") or [None] * rank)[-rank:]
     require(len(extras) == len(wanted) == rank and groups > 0, "its attributes do not fit {}", x.type)
+    require(0 not in x.shape[2:], "{} has an empty spatial axis", x.type)
     margins = []
     for sweep, length, extra, size in zip(stated, x.shape[2:], extras, wanted, strict=True):
         cut = {"low": sweep.low, "high": sweep.high} if padding == "NOTSET" else {"low": 0, "high": 0}

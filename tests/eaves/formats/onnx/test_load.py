@@ -44,6 +44,7 @@ def test_text_forms_are_told_from_their_content(form, save, tmp_path):
         (b"PK\x03\x04....", "zip"),
         (b"<!DOCTYPE html><html>Not found</html>", "not an ONNX model"),
         (b'{"hidden_size": 768}', "not an ONNX model"),
+        ('{"producerName": "caf\xe9"}'.encode("latin-1"), "save it as UTF-8"),
         (b"{}", "no graph"),
         (b"\x89PNG\r\n\x1a\n", "not an ONNX model"),
         (b"graph { node { attribute { g { " * 400, "not an ONNX model"),

@@ -138,6 +138,11 @@ def test_an_invalid_node_is_named(node, cause):
         read(parse(f"(float[2,3] x) => (float[2,3] y) {{ [culprit] {node} }}"))
 
 
+def test_a_clip_with_one_limit_still_stops_an_infinity():
+    model = parse('(float[3] x) => (float[3] y) <float top = {1}> { y = Clip(x, "", top) }')
+    check_on_xla(model, {"x": np.float32([-np.inf, 0.5, np.inf])})
+
+
 def test_a_newer_opset_is_refused_for_xla():
     with pytest.raises(UnsupportedModelError, match="opset 999 is newer"):
         read(parse("(float[2] x) => (float[2] y) { y = Relu(x) }", opset=999))
