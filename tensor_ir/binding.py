@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from tensor_ir.dims import Dim, SymbolicDim, substitute, symbol_name, symbols
 from tensor_ir.errors import InvalidInputError
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.control import Opaque
+from tensor_ir.ops.leaves import Parameter
 from tensor_ir.types import TensorType
 from tensor_ir.weights import Weight
 
@@ -41,6 +43,19 @@ def symbols_in(value: object) -> set[str]:
 
     map_dims(value, note)
     return found
+
+
+def revealed_symbols(node: Node) -> set[str]:
+    """The symbols that this node is the source of: an input's dims, or sizes that only running an opaque op tells."""
+    if not isinstance(node.op, Parameter | Opaque):
+        return set()
+    return symbols_in(node.type) - symbols_in(tuple(operand.type for operand in node.inputs))
+
+
+def unexplained_symbols(graph: Graph) -> set[str]:
+    """The symbols that the graph uses but has no source for. Those of a region may come from outside."""
+    used = symbols_in(tuple({node.type for node in graph.nodes}))
+    return used and used.difference(*map(revealed_symbols, graph.nodes))
 
 
 def bind(value: T, sizes: Mapping[str, Dim]) -> T:

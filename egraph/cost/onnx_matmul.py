@@ -16,7 +16,7 @@ NODE_SECONDS = 5e-6
 """Above what ONNX Runtime spends to dispatch a node, since a smaller graph is a goal of its own."""
 BYTES_PER_SECOND = 2e10
 MATMUL_FLOPS_PER_SECOND = 1e11
-_GEMM_CALL_SECONDS = 2e-7
+_GEMM_CALL_SECONDS = 1e-7
 _PACKING_COLUMNS = 48
 """Packing an operand takes as long as multiplying it by this many more vectors. A constant is packed ahead."""
 _HIDDEN_MOVE = 1.1
@@ -57,12 +57,13 @@ def plan_matmul(dot: Dot, left: Operand, right: Operand) -> tuple[MatMulPlan, fl
 
     def seconds(plan: MatMulPlan) -> float:
         sides = [(dot.left, left), (dot.right, right)][:: -1 if plan.swapped else 1]
+        is_gemm = len(plan.first) == len(plan.second) == 2
         moves = [
-            prices.move(labels, axes, feeds_matmul=True)
+            prices.move(labels, axes, swap_seconds=0 if is_gemm else NODE_SECONDS)
             for (labels, operand), axes in zip(sides, (plan.first, plan.second), strict=True)
             if not operand.fixed
         ]
-        after = prices.move(tuple(range(dot.rank)), plan.result, feeds_matmul=False)
+        after = prices.move(tuple(range(dot.rank)), plan.result)
         return _HIDDEN_MOVE * (sum(moves) + after) + prices.product(plan, dot.summed, packed=sides[1][1].fixed)
 
     return min(((plan, seconds(plan)) for plan in _plans(dot)), key=lambda priced: priced[1])
@@ -107,8 +108,11 @@ class _Prices:
     def count(self, labels: Sequence[int]) -> int:
         return math.prod(self.sizes[label] for label in labels)
 
-    def move(self, labels: Labels, axes: Axes, feeds_matmul: bool) -> float:
-        """Between a tensor with one label per axis and its arrangement for MatMul."""
+    def move(self, labels: Labels, axes: Axes, swap_seconds: float | None = None) -> float:
+        """Between a tensor with one label per axis and its arrangement for MatMul.
+
+        `swap_seconds` is the price of the node for an operand that only needs its last two axes swapped.
+        """
         # A size of 1 may be the sample of a symbol.
         have, want = ([x for x in order if self.symbolic or self.sizes[x] != 1] for order in (labels, flattened(axes)))
         regrouped = any(len(axis) != 1 for axis in axes)
@@ -116,9 +120,9 @@ class _Prices:
         if have == want:
             return reshape if regrouped or list(map(self.count, axes)) != [self.sizes[x] for x in labels] else 0
         nbytes = self.count(labels) * self.itemsize
-        if feeds_matmul and not regrouped and labels == flattened((*axes[:-2], *axes[:-3:-1])):
+        if swap_seconds is not None and not regrouped and labels == flattened((*axes[:-2], *axes[:-3:-1])):
             # ONNX Runtime folds this transpose into the product, which then packs the operand more slowly.
-            return NODE_SECONDS + nbytes / 2 / BYTES_PER_SECOND
+            return swap_seconds + nbytes / 2 / BYTES_PER_SECOND
         return transpose_seconds([have.index(label) for label in want], nbytes) + reshape * regrouped
 
     def product(self, plan: MatMulPlan, summed: Labels, packed: bool) -> float:

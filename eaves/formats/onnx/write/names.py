@@ -1,12 +1,15 @@
 """Names for nodes and values: the source's own wherever a node survives, and unique across all subgraphs."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from eaves.formats.onnx.write.terms import Call, Kept
 from tensor_ir.weights import Weight
+
+_MOST_ABSORBED = 4
+"""How many nodes back to look for the one that took in those after it, as a Conv takes in a batch norm."""
 
 
 class Names:
@@ -29,15 +32,25 @@ def op_type_of(term: Call | Kept) -> str:
 
 def survivors(terms: Sequence[Call | Kept], source: ir.Model) -> dict[Call | Kept, ir.Node]:
     """The source node that each term continues: one of its own kind if possible, and none twice."""
-    nodes = {source_name(node): node for node in source.graph.all_nodes() if node.op_type != "Constant"}
+    named = {source_name(node): node for node in source.graph.all_nodes() if node.op_type != "Constant"}
+    free = set(named.values())
     matched: dict[Call | Kept, ir.Node] = {}
-    for same_kind in (True, False):
-        for term in terms:
-            for name in term.sources:
-                fits = name in nodes and (not same_kind or nodes[name].op_type == op_type_of(term))
-                if fits and term not in matched:
-                    matched[term] = nodes.pop(name)
+    for steps, same_kind in ((0, True), (_MOST_ABSORBED, True), (0, False)):
+        for term in (term for term in terms if term not in matched):
+            nearby = _upstream([named[name] for name in term.sources if name in named], steps, free)
+            fitting = (node for node in nearby if not same_kind or node.op_type == op_type_of(term))
+            if (node := next(fitting, None)) is not None:
+                matched[term] = node
+                free.remove(node)
     return matched
+
+
+def _upstream(nodes: list[ir.Node], steps: int, free: set[ir.Node]) -> Iterator[ir.Node]:
+    """These nodes and those just before them, as far as none has survived. A rewrite is credited to its last node."""
+    for _ in range(steps + 1):
+        nodes = [node for node in dict.fromkeys(nodes) if node in free]
+        yield from nodes
+        nodes = [before for node in nodes for before in node.predecessors()]
 
 
 def source_name(node: ir.Node) -> str:

@@ -9,7 +9,7 @@ from eaves.formats.onnx.write.products import write_conv, write_dot
 from eaves.formats.onnx.write.reductions import reduced, write_norm, write_softmax
 from eaves.formats.onnx.write.terms import Body, Input, Kept, Picked, Term
 from eaves.formats.onnx.write.values import Values
-from tensor_ir.binding import symbols_in
+from tensor_ir.binding import revealed_symbols
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
 from tensor_ir.ops.control import Opaque, Result
@@ -41,11 +41,7 @@ def translate(graph: Graph, builder: Builder, captured: Sequence[Term] = ()) -> 
 
 def _revealing_sizes(graph: Graph) -> list[Node]:
     """The ops whose results bring new symbols, in the order of the source. Others may need those sizes."""
-    born = {
-        node: symbols_in(node.type) - symbols_in(tuple(operand.type for operand in node.inputs))
-        for node in graph.nodes
-        if isinstance(node.op, Opaque)
-    }
+    born = {node: revealed_symbols(node) for node in graph.nodes if isinstance(node.op, Opaque)}
     return sorted(filter(born.get, born), key=lambda node: min((len(name), name) for name in born[node]))
 
 
