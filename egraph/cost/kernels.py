@@ -83,7 +83,9 @@ class Kernels:
         features = max(1, static(result.shape)[op.layout[1]])
         share = _share(result.size // features, half.conv_rows) * _share(kernel.size // features, half.conv_depth)
         peaks = self.profile.flops_per_second
-        peak = peaks.grouped_conv if op.groups > 1 else peaks.conv * share * _share(features, half.conv_columns)
+        peak = peaks.conv * share * _share(features, half.conv_columns)
+        if op.groups > 1:
+            peak = min(peak, peaks.grouped_conv * max(1, features // op.groups))
         return seconds + self._roofline(op.flops(result, x, kernel), peak, result, self.moving(x.nbytes))
 
     def attention(self, op: Attention, q: TensorType, k: TensorType, v: TensorType) -> float:

@@ -1,15 +1,17 @@
 """Other ways to compute a convolution. Which is fastest depends on its shape and the device, so all are offered."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from egraph.rule import Family, Stage
 from egraph.rules.constants import may_reassociate
 from egraph.rules.transpose import channels_last
+from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
-from tensor_ir.dims import Dim, product
+from tensor_ir.dims import Dim, at_most, is_static, product, static
 from tensor_ir.graph import Node
 from tensor_ir.ops.conv_forms import Patches, ShiftedSum
 from tensor_ir.ops.dot import Dot
@@ -20,6 +22,9 @@ FAMILY = Family("algorithm", Stage.SCHEDULE)
 
 MAX_TAPS = 128
 """Each tap is a slice in the compiled program, and XLA's compile time grows faster than their number."""
+MAX_SPLIT_GROUPS = 32
+
+T = TypeVar("T")
 
 
 def is_plain(op: Conv) -> bool:
@@ -115,3 +120,65 @@ def depthwise_conv_as_shifts(root: Node, op: Conv, x: Node, kernel: Node) -> Nod
     copies = build.broadcast(reshape(x, (*x.shape, 1)), (*x.shape, root.shape[-1] // op.groups))
     x = x if root.shape[-1] == op.groups else reshape(copies, (*x.shape[:-1], root.shape[-1]))
     return build.apply(ShiftedSum(_unpadded(op.sweeps)), x, kernel_matrix(op, kernel))
+
+
+@FAMILY.rule(
+    "(conv:op x kernel)",
+    exact=False,
+    fires=lambda s: s.conv(s.x("b 5 6"), s.x("4 3 3"), Sweep(3), groups=2, last=True),
+    holds_back=lambda s: s.conv(s.x("b 5 4"), s.x("4 1 3"), Sweep(3), groups=4, last=True),
+)
+def split_conv_groups(op: Conv, x: Node, kernel: Node) -> Node | None:
+    """grouped_conv(x, k) = concat(conv(x[group], k[group]) for each group)"""
+    features, depth = (kernel.shape[axis] for axis in op.kernel_layout[:2])
+    if not is_plain(op) or not 1 < op.groups <= MAX_SPLIT_GROUPS or not at_most(2, depth):
+        return None
+    width, last = features // op.groups, x.rank - 1
+    inputs = (build.slice_axis(x, last, group * depth, depth) for group in range(op.groups))
+    kernels = (build.slice_axis(kernel, op.kernel_layout[0], group * width, width) for group in range(op.groups))
+    return build.concat([build.apply(replace(op, groups=1), *pair) for pair in zip(inputs, kernels, strict=True)], last)
+
+
+def _upsampling(s: Sketch, groups: int) -> Node:
+    op = Conv((Sweep(4, 1, 2, 2), Sweep(3, 1, 0, 4)), groups, channels_last(4), (0, 1, 2, 3), spread=(2, 3))
+    return build.apply(op, s.x(f"b 3 2 {2 * groups}"), s.x("4 2 4 3"))
+
+
+@FAMILY.rule(
+    "(conv:op x kernel)", exact=False, fires=lambda s: _upsampling(s, 1), holds_back=lambda s: _upsampling(s, 2)
+)
+def transposed_conv_by_phases(root: Node, op: Conv, x: Node, kernel: Node) -> Node | None:
+    """transposed_conv(x, k) = interleave(conv(x, k's taps by phase)), which multiplies none of the inserted zeros"""
+    simple = all((s.stride, s.dilation) == (1, 1) and is_static((s.low, s.high)) for s in op.sweeps)
+    if op.layout != channels_last(x.rank) or not op.spread or op.groups != 1 or not simple:
+        return None
+    count, gaps = len(op.sweeps), op.spread
+    sweeps, skipped = zip(*map(_phase_sweep, op.sweeps, gaps), strict=True)
+    features, depth, *window = op.kernel_layout
+    kernel = transpose(kernel, (*window, depth, features))
+    *sizes, channels, width = kernel.shape
+    missing = (sweep.size * gap - size for sweep, gap, size in zip(sweeps, gaps, sizes, strict=True))
+    kernel = build.pad(kernel, [0] * x.rank, (*missing, 0, 0))
+    kernel = reshape(kernel, (*_interleaved([sweep.size for sweep in sweeps], gaps), channels, width))
+    for axis, gap in enumerate(gaps):
+        kernel = build.slice_axis(kernel, 2 * axis + 1, gap - 1, gap, -1)
+    kernel = transpose(kernel, (*range(0, 2 * count + 1, 2), *range(1, 2 * count + 2, 2)))
+    kernel = reshape(kernel, (*kernel.shape[: count + 1], math.prod(gaps) * width))
+    phases = build.apply(Conv(sweeps, 1, op.layout, (count + 1, count, *range(count))), x, kernel)
+    batch, *lengths, _ = phases.shape
+    phases = reshape(phases, (batch, *lengths, *gaps, width))
+    whole = transpose(phases, (0, *_interleaved(range(1, count + 1), range(count + 1, 2 * count + 1)), 2 * count + 1))
+    whole = reshape(whole, (batch, *(length * gap for length, gap in zip(lengths, gaps, strict=True)), width))
+    return build.slice_(whole, (0, *skipped, 0), root.shape, [1] * x.rank)
+
+
+def _phase_sweep(sweep: Sweep, gap: int) -> tuple[Sweep, int]:
+    """The sweep that computes all `gap` phases of an axis at once, and how many leading results are spare."""
+    low, high = static((sweep.low, sweep.high))
+    spare, size = gap - 1 - low % gap, -(-sweep.size // gap)
+    after = -(-(low + high - sweep.size + 2 + spare) // gap) - low // gap + size - 2
+    return Sweep(size, 1, low // gap, max(after, 0)), spare
+
+
+def _interleaved(first: Iterable[T], second: Iterable[T]) -> list[T]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]

@@ -1,0 +1,186 @@
+"""What the search chooses, and that costs make the choice."""
+
+import numpy as np
+import pytest
+
+from egraph.cost.profile import load_profile
+from egraph.cost.roofline import Roofline
+from egraph.estimate import estimate, weight_bytes
+from egraph.rules import select_rules
+from egraph.search import FREE_WEIGHT_BYTES, search
+from egraph.sketch import Sketch
+from tensor_ir import build
+from tensor_ir.build import add, call, div, mul, reduce, sub, transpose
+from tensor_ir.dims import symbol
+from tensor_ir.evaluate import evaluate
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.composite import LayerNorm, Softmax
+from tensor_ir.ops.control import While
+from tensor_ir.ops.indexing import Gather
+from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ties import keep_ties
+from tensor_ir.types import INT64, TensorType
+
+CPU = load_profile("cpu")
+SAME = Sweep(3, 1, 1, 1)
+
+
+@pytest.fixture
+def s():
+    return Sketch({"n": symbol("n")}, np.random.default_rng(0))
+
+
+def optimized(s, *outputs, profile=CPU, skip=(), **options):
+    """The ops of the chosen graph, once its values and its cost are checked."""
+    graph, costs = s.graph(outputs), Roofline(profile)
+    outcome = search(graph, select_rules(skip=["portable", *skip]), costs, **options)
+    assert outcome.stop_reason == "saturated"
+    generator = np.random.default_rng(1)
+    shapes = [[dim if isinstance(dim, int) else 3 for dim in x.shape] for x in graph.inputs]
+    inputs = [generator.standard_normal(shape).astype(x.dtype) for x, shape in zip(graph.inputs, shapes, strict=True)]
+    for wanted, found in zip(evaluate(graph, inputs), evaluate(outcome.graph, inputs), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * np.nanmax(np.abs(wanted)))
+    after = estimate(outcome.graph, costs)
+    assert after.seconds <= estimate(graph, costs).seconds * (1 + 1e-9)
+    return after.ops
+
+
+def inverted_residual(s):
+    x = s.x("1 96 14 14")
+    wide = call("relu", add(s.conv(x, s.w("576 96 1 1"), Sweep(), Sweep()), s.w("576 1 1")))
+    mixed = call("relu", mul(s.conv(wide, s.w("576 1 3 3"), SAME, SAME, groups=576), s.w("576 1 1")))
+    return add(s.conv(mixed, s.w("96 576 1 1"), Sweep(), Sweep()), x)
+
+
+def test_a_whole_region_goes_channels_last_and_loses_its_convolutions(s):
+    ops = optimized(s, inverted_residual(s))
+    assert (ops["dot"], ops["shifted_sum"]) == (2, 1)
+    assert ops["transpose"] <= 2
+    assert not {"conv", "mul"} & ops.keys()
+
+
+def test_the_same_rules_keep_convolutions_where_they_are_cheap(s):
+    peaks = CPU.flops_per_second.model_copy(update={"conv": 1e14, "grouped_conv": 1e14})
+    ops = optimized(s, inverted_residual(s), profile=CPU.model_copy(update={"flops_per_second": peaks}))
+    assert ops["conv"] == 3
+
+
+def test_a_family_that_is_skipped_contributes_nothing(s):
+    assert optimized(s, inverted_residual(s), skip=["algorithm"])["conv"] == 3
+
+
+@pytest.mark.parametrize("rows", ["64", "n"])
+def test_projections_of_unequal_width_merge(s, rows):
+    x = s.x(f"{rows} 32")
+    outputs = [call("tanh", add(build.matmul(x, s.w(f"32 {width}")), s.w(str(width)))) for width in (48, 16, 16)]
+    assert optimized(s, *outputs)["dot"] == 1
+
+
+def test_a_slice_climbs_through_a_whole_block(s):
+    x = s.x("1 200 128")
+    hidden = call("gelu", build.matmul(build.apply(LayerNorm((2,), 1e-5), x), s.w("128 512")))
+    graph = s.graph([build.slice_axis(add(x, build.matmul(hidden, s.w("512 128"))), 1, 0, 1)])
+    costs = Roofline(CPU)
+    assert estimate(search(graph, select_rules(), costs).graph, costs).flops < estimate(graph, costs).flops / 150
+
+
+def centred(x):
+    return sub(x, reduce("mean", x, [1]))
+
+
+def variance(d):
+    return add(reduce("mean", call("pow", d, 2), [1]), 1e-5)
+
+
+def cubic(x):
+    return mul(add(x, mul(0.044715, call("pow", x, 3))), 0.7978845608)
+
+
+def shifted_exp(x):
+    return call("exp", sub(x, reduce("max", x, [1])))
+
+
+SPELLINGS = [
+    ("layer_norm", lambda s, x: div(d := centred(x), call("sqrt", variance(d)))),
+    ("layer_norm", lambda s, x: div(mul(s.w("256"), centred(x)), call("sqrt", variance(centred(x))))),
+    ("layer_norm", lambda s, x: mul(call("pow", variance(centred(x)), -0.5), centred(x))),
+    ("rms_norm", lambda s, x: mul(x, div(1, call("sqrt", variance(x))))),
+    ("rms_norm", lambda s, x: div(x, call("sqrt", add(div(reduce("sum", mul(x, x), [1]), 256), 1e-6)))),
+    ("gelu", lambda s, x: mul(mul(x, add(call("erf", div(x, 1.4142135)), 1)), 0.5)),
+    ("gelu", lambda s, x: mul(mul(0.5, x), add(1, call("erf", mul(x, 0.70710678))))),
+    ("gelu", lambda s, x: mul(x, div(add(1, call("erf", mul(x, 0.70710678))), 2))),
+    ("gelu_tanh", lambda s, x: mul(mul(x, 0.5), add(call("tanh", cubic(x)), 1))),
+    ("softmax", lambda s, x: div(e := shifted_exp(x), reduce("sum", e, [1]))),
+    ("softmax", lambda s, x: mul(e := shifted_exp(x), div(1, reduce("sum", e, [1])))),
+]
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_composites_are_recognized_however_they_are_spelled(s, name, spell):
+    assert optimized(s, spell(s, s.x("64 256")))[name] == 1
+
+
+def test_attention_with_repeated_heads_copies_nothing(s):
+    q = s.x("1 6 48 16")
+    k, v = (s.reshape(s.broadcast(s.x("1 2 1 40 16"), "1 2 3 40 16"), "1 6 40 16") for _ in "kv")
+    scores = add(div(build.matmul(q, transpose(k, (0, 1, 3, 2))), 4), s.x("48 40"))
+    ops = optimized(s, build.matmul(build.apply(Softmax((3,)), scores), v))
+    assert ops["attention"] == 1
+    assert not {"dot", "transpose"} & ops.keys()
+
+
+def test_a_guard_over_an_infinite_mask_keeps_a_hidden_row_at_zero(s):
+    q, k, v = (build.apply(LayerNorm((2,), 1e-5), s.x("4 48 16")) for _ in "qkv")
+    mask = np.zeros((48, 48), np.float32)
+    mask[5] = -np.inf
+    weights = build.apply(Softmax((2,)), add(s.dot("hik,hjk->hij", q, k), build.constant(mask)))
+    graph = s.graph([build.matmul(call("select", call("is_nan", weights), 0, weights), v)])
+    best = search(graph, select_rules(), Roofline(CPU)).graph
+    (result,) = evaluate(best, [np.random.default_rng(0).standard_normal((4, 48, 16), np.float32)] * 3)
+    assert (result[:, 5] == 0).all()
+    assert np.isfinite(result).all()
+
+
+@pytest.mark.parametrize("size", range(1, 6))
+@pytest.mark.parametrize("gap", [2, 3])
+def test_transposed_convolutions_keep_their_values(size, gap):
+    for low, high in ((0, 0), (1, 3), (size - 1, size - 1), (4, 0)):
+        s = Sketch({}, np.random.default_rng(0))
+        op = Conv((Sweep(size, 1, low, high),), 1, (0, 2, 1), (0, 1, 2), spread=(gap,))
+        x, kernel = s.x("2 5 3"), s.w(f"4 3 {size}")
+        root = build.apply(op, x, kernel)
+        (rule,) = (rule for rule in select_rules() if rule.name == "transposed-conv-by-phases")
+        both = s.graph([root, rule.apply({"root": root, "op": op, "x": x, "kernel": kernel})])
+        np.testing.assert_allclose(*evaluate(both, [np.arange(30, dtype=np.float32).reshape(2, 5, 3)]), atol=1e-3)
+
+
+def test_a_tied_weight_is_copied_only_within_the_budget(s):
+    table = s.w("2048 256")
+    row = build.apply(Gather(0), table, s.x("1", INT64))
+    graph = keep_ties(s.graph([build.matmul(mul(row, s.w("256")), transpose(table, (1, 0)))]))
+    tied = search(graph, select_rules(), Roofline(CPU), max_growth=0).graph
+    assert weight_bytes(tied) <= table.tensor.nbytes + FREE_WEIGHT_BYTES
+
+
+def test_work_that_no_turn_changes_leaves_the_loop(s):
+    x, count = s.x("4 4"), TensorType(INT64, ())
+
+    def body(make):
+        inputs = tuple(build.parameter(name, type_) for name, type_ in (("i", count), ("y", x.type), ("x", x.type)))
+        return Graph(inputs, make(*inputs))
+
+    test = body(lambda i, y, x: (call("lt", i, 3),))
+    step = body(lambda i, y, x: (add(i, 1), mul(y, call("tanh", build.matmul(x, x)))))
+    loop = Node(While(bodies=(test, step), captures=1), [build.constant(0, INT64), x, x])
+    graph = s.graph(build.results(loop)[1:])
+    best = search(graph, select_rules(), Roofline(CPU)).graph
+    assert {"dot", "tanh"} <= {node.op.name for node in best.nodes}
+    inputs = [np.arange(16, dtype=np.float32).reshape(4, 4) / 40]
+    np.testing.assert_allclose(evaluate(best, inputs)[0], evaluate(graph, inputs)[0], rtol=1e-6)
+
+
+def test_a_chain_deeper_than_the_stack_is_searched(s):
+    y = s.x("2 3")
+    for _ in range(3000):
+        y = transpose(transpose(call("tanh", y), (1, 0)), (1, 0))
+    assert optimized(s, y) == {"tanh": 3000}
