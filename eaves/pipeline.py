@@ -29,6 +29,7 @@ from egraph.rules import select_rules
 from egraph.search import FREE_WEIGHT_BYTES, search
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
 from tensor_ir.spelling import listed
+from tensor_ir.ties import keep_ties
 
 Model: TypeAlias = str | PathLike[str] | bytes | onnx.ModelProto
 
@@ -57,6 +58,8 @@ class Job:
             self.graph = read_onnx(
                 self.source, input_shapes=self.bindings.shapes, constants=self.bindings.constants, portable=portable
             )
+            # The ONNX reader and writer keep ties themselves, where ONNX Runtime folds the moves as it loads.
+            self.graph = self.graph if portable else keep_ties(self.graph)
         try:
             self._sizes = given_sizes(self.graph, self.bindings.samples)
         except InvalidInputError as error:
