@@ -96,14 +96,15 @@ def fold_biases(y: Node, first: Node, second: Node) -> Node | None:
 
 
 @FAMILY.rule(
-    "(mul (mul x #scale) y)",
+    "(mul scaled@(mul x #scale) y)",
     exact=False,
     fires=lambda s: mul(mul(mul(s.x("a 3"), s.w("3")), s.x("a 3")), 0.5),
     holds_back=lambda s: mul(mul(s.x("a", FLOAT16), 0.001), s.x("a", FLOAT16)),
 )
-def gather_scales(x: Node, scale: Node, y: Node) -> Node | None:
+def gather_scales(scaled: Node, x: Node, scale: Node, y: Node) -> Node | None:
     """(x * c) * y = (x * y) * c, and x * (c * y) where y is a constant too"""
-    if not is_moderate(scale):
+    # Where x holds zeros it equals its own multiple, and every power of the scale would follow.
+    if scaled is x or not is_moderate(scale):
         return None
     if compact_weight(y) is None:
         return mul(mul(x, y), scale)

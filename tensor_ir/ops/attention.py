@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tensor_ir import build
+from tensor_ir.dims import at_most
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import Composite, Softmax
@@ -50,6 +51,8 @@ class Attention(Composite):
         # The division waits until after the product, where there are fewer elements.
         raised, total = Softmax(self.key_axes).parts(scores)
         mixed = build.apply(self.mix, raised, v)
+        if not all(at_most(1, scores.shape[axis]) for axis in self.key_axes):
+            total = build.call("max", total, 1)  # A sum is under 1 only over no keys, which must give zeros.
         rows = [label for label in self.mix.left if label < self.mix.rank]
         total = build.transpose(build.squeeze(total, self.key_axes), map(rows.index, sorted(rows)))
         total = build.reshape(total, (dim if axis in rows else 1 for axis, dim in enumerate(mixed.shape)))

@@ -1,0 +1,31 @@
+"""The faults that random graphs have shown, each cut down to its cause."""
+
+import numpy as np
+import pytest
+
+import eaves
+from tensor_ir import build
+from tensor_ir.evaluate import evaluate
+from tensor_ir.graph import Graph
+from tensor_ir.ops.attention import Attention
+from tensor_ir.ops.dot import Dot
+from tensor_ir.types import FLOAT32, TensorType
+from tests.eaves.models import normal, parse
+
+
+@pytest.mark.parametrize("product", ["Mul(x, zeros)", "MatMul(x, zeros)"])
+def test_a_scale_of_zeros_saturates(product):
+    model = parse(
+        f"(float[3,3] x) => (float[3,3] y) {{ nothing = {product} y = Mul(nothing, c) }}",
+        zeros=np.zeros((3, 3), np.float32),
+        c=np.float32(1.001),
+    )
+    assert eaves.optimize(model, "onnx").report.stop_reason == "saturated"
+
+
+def test_attention_over_no_keys_gives_zeros():
+    inputs = [normal(2, 4), normal(0, 4), normal(0, 3)]
+    operands = [build.parameter(name, TensorType(FLOAT32, x.shape)) for name, x in zip("qkv", inputs, strict=True)]
+    op = Attention(Dot.of("ik", "jk", "ij"), Dot.of("ij", "jd", "id"))
+    (result,) = evaluate(Graph(tuple(operands), (op.expand(*operands),)), inputs)
+    np.testing.assert_array_equal(result, np.zeros((2, 3)))
