@@ -7,6 +7,7 @@ Dynamic axes stay dynamic. Each figure is compared with whichever peer is better
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ import eaves
 from eaves.onnx_facts import count_ops
 from eaves.onnx_runtime import onnxruntime  # Imported there with its telemetry off.
 
-_MIN_ROUNDS = 5
+_MIN_ROUNDS = 12
 
 
 def with_onnxsim(source: Path, target: Path) -> None:
@@ -70,7 +71,7 @@ class Row:
 
 
 def timed(files: dict[str, Path], inputs: dict[str, np.ndarray], args: argparse.Namespace) -> dict[str, list[float]]:
-    """The contenders take turns, and each timed run follows an untimed one that warms the caches."""
+    """The contenders take turns, in every order. The first round warms them up, and does not count."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.intra_op_num_threads = int(args.one_thread)
@@ -78,22 +79,22 @@ def timed(files: dict[str, Path], inputs: dict[str, np.ndarray], args: argparse.
     sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in files.items()}
     rounds: dict[str, list[float]] = {name: [] for name in files}
     deadline = time.perf_counter() + args.seconds
-    while len(rounds["eaves"]) < _MIN_ROUNDS or time.perf_counter() < deadline:
-        for name, session in sessions.items():
-            session.run(None, inputs)
+    orders = itertools.cycle(itertools.permutations(files))
+    while len(rounds["eaves"]) <= _MIN_ROUNDS or time.perf_counter() < deadline:
+        for name in next(orders):
             start = clock()
-            session.run(None, inputs)
+            sessions[name].run(None, inputs)
             rounds[name].append(clock() - start)
-    return rounds
+    return {name: seconds[1:] for name, seconds in rounds.items()}
 
 
 def measure(source: Path, args: argparse.Namespace) -> Row:
-    files = {"original": source}
+    files = {}
     for name, optimize in {**PEERS, "eaves": with_eaves}.items():
         files[name] = args.work / f"{source.stem}.{name}.onnx"
         if not files[name].exists() or (name not in PEERS and not args.reuse):
             optimize(source, files[name])
-    nodes = {name: sum(count_ops(onnx_ir.load(path)).values()) for name, path in files.items()}
+    nodes = {name: sum(count_ops(onnx_ir.load(path)).values()) for name, path in {"original": source, **files}.items()}
     rounds = timed(files, dict(np.load(source.with_suffix(".inputs.npz"))), args)
     return Row(source.stem, nodes, rounds, files["eaves"].stat().st_size / source.stat().st_size)
 
@@ -111,8 +112,8 @@ def main() -> None:
     if not sources:
         parser.error(f"{args.zoo} holds no models; make_zoo.py builds them")
     args.work.mkdir(parents=True, exist_ok=True)
-    order = " / ".join(["original", *PEERS, "eaves"])
-    print(f"| Model | Nodes: {order} | Nodes vs. peer | Milliseconds | Speed vs. peer | File vs. original |")
+    order = " / ".join([*PEERS, "eaves"])
+    print(f"| Model | Nodes: original / {order} | vs. peer | Milliseconds: {order} | Speed | File size |")
     print("|---" * 6 + "|")
     rows = []
     for source in sources:

@@ -38,7 +38,11 @@ def saturate(graph: Graph, rules: Sequence[Rule], equal: Iterable[tuple[Node, No
     """Saturate a graph, starting from the pairs of values that are known to be `equal`."""
     with tempfile.TemporaryDirectory(prefix="eaves-") as scratch:
         run = _Run(Engine(Path(scratch)), graph, rules)
-        for value, same in equal:
+        pairs = list(equal)
+        # Once a constant is merged, its broadcast would pass for the unfolded one, and never count as fixed.
+        for _, same in pairs:
+            run.terms.add(same, "fold-constants")
+        for value, same in pairs:
             run.equate(value, same, "fold-constants")
         return Saturated(run.terms, run.until_done())
 

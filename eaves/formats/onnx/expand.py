@@ -116,6 +116,8 @@ def named_attributes(call: Call) -> list[onnx.AttributeProto]:
             proto = onnx.helper.make_attribute(name, onnx.GraphProto())
         elif attribute.type == ir.AttributeType.GRAPHS:
             proto = onnx.helper.make_attribute(name, [onnx.GraphProto() for _ in attribute.value])
+        elif isinstance(attribute.value, ir.ExternalTensor):
+            proto = onnx.helper.make_attribute(name, onnx.numpy_helper.from_array(attribute.value.numpy()))
         else:
             proto = ir.serde.serialize_attribute(attribute)
             proto.name = name

@@ -93,7 +93,7 @@ class Assembly:
         return ir.node(term.op_type, operands, attributes, outputs=outputs, name=name)
 
     def _kept(self, term: Kept) -> ir.Node:
-        proto = onnx.NodeProto.FromString(term.op.payload)
+        proto = term.proto
         name, outputs = self._named(term)
         graphs = (self._subgraph(body, f"{name}_body_{position}") for position, body in enumerate(term.bodies))
         attributes = [_attribute(each, graphs) for each in proto.attribute]

@@ -7,7 +7,7 @@ from eaves.formats.onnx.write.products import gemm
 from eaves.formats.onnx.write.terms import Stored, Term, as_call
 from eaves.formats.onnx.write.values import Values
 from egraph.cost.onnx_runtime import elementwise_op_type
-from tensor_ir.dims import Shape
+from tensor_ir.dims import Shape, is_static
 from tensor_ir.graph import Node
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.types import FLOAT32
@@ -93,7 +93,12 @@ def _spelled_out_gelu(builder: Builder, x: Term, approximate: bool) -> Term:
 def _along(builder: Builder, y: Term, x: Term, axes: range) -> Term | None:
     """y with just these axes of x, if it varies along no other and leaves x's shape as it is."""
     wanted = tuple(dim if axis in axes else 1 for axis, dim in enumerate(x.shape))
-    return builder.reshape(y, x.shape[axes.start : axes.stop]) if _aligned(y, x.rank) == wanted else None
+    shape = x.shape[axes.start : axes.stop]
+    if _aligned(y, x.rank) == wanted:
+        return builder.reshape(y, shape)
+    if isinstance(y, Stored) and y.tensor.size == 1 and y.rank <= x.rank and is_static(shape):
+        return builder.expand(builder.reshape(y, ()), shape)
+    return None
 
 
 def _with_scale(builder: Builder, x: Term, scale: Term) -> Term | None:
@@ -116,11 +121,15 @@ def _with_bias(builder: Builder, x: Term, bias: Term) -> Term | None:
         return None
     is_norm = call.op_type == "LayerNormalization"
     axes = range(x.rank + call.attributes["axis"], x.rank) if is_norm else range(1, 2)
-    if x.rank < axes.stop or not (vector := _along(builder, bias, x, axes)):
+    if x.rank < axes.stop or (call.op_type == "Mul" and not _trimmed(bias.shape)):
+        return None
+    if not (vector := _along(builder, bias, x, axes)):
         return None
     if call.op_type != "Mul":
         return builder.amend(call, call.op_type, [*call.inputs, vector], x.type)
-    return _batch_norm(builder, *call.inputs, vector) or _batch_norm(builder, *call.inputs[::-1], vector)
+    a, b = call.inputs
+    data, scale = (b, a) if isinstance(a, Stored) else (a, b)
+    return _batch_norm(builder, data, scale, vector) if data.shape == x.shape else None
 
 
 def _batch_norm(builder: Builder, x: Term, scale: Term, bias: Term) -> Term | None:
@@ -128,7 +137,7 @@ def _batch_norm(builder: Builder, x: Term, scale: Term, bias: Term) -> Term | No
     ends_layer_norm = x.rank == 2 and as_call(x, "Div")
     if x.dtype != FLOAT32 or not isinstance(scale, Stored) or not isinstance(bias, Stored) or ends_layer_norm:
         return None
-    if x.rank < 2 or bias.shape == (1,) or not (vector := _along(builder, scale, x, range(1, 2))):
+    if not (vector := _along(builder, scale, x, range(1, 2))):
         return None
     mean, variance = builder.filled(0, bias.tensor), builder.filled(1, bias.tensor)
     return builder.call("BatchNormalization", [x, vector, bias, mean, variance], x.type, epsilon=0.0)

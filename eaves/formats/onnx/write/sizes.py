@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from eaves.formats.onnx.write.terms import Picked, Scope, Term
+from eaves.formats.onnx.write.terms import Kept, Picked, Scope, Term
 from tensor_ir.dims import Atom, Dim, SymbolicDim, bounds, symbols
 from tensor_ir.dims import symbol as symbol_dim
 from tensor_ir.types import BOOL, FLOAT64, INT64, TensorType, TupleType
@@ -24,9 +24,10 @@ class Sizes:
 
     def note(self, term: Term) -> None:
         """Let this tensor's Shape supply the dims that have no source yet. The tensor must be computed anyway."""
-        if isinstance(term.type, TupleType):
-            for index, item in enumerate(term.type.items):
-                self.note(Picked(term.scope, item, term, index))
+        if isinstance(term, Kept) and isinstance(term.type, TupleType):
+            for index, wanted in enumerate(term.proto.output):
+                if wanted:
+                    self.note(Picked(term.scope, term.type.items[index], term, index))
         elif isinstance(term.type, TensorType):
             for axis, dim in enumerate(term.shape):
                 if not isinstance(dim, int) and self._place(dim) is None:

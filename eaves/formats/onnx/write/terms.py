@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 
 from eaves.formats.onnx.write.support import Opset
 from tensor_ir.dims import Shape
@@ -86,6 +87,10 @@ class Kept(Term):
     inputs: tuple[Term, ...]
     bodies: tuple[Body, ...]
     sources: tuple[str, ...]
+
+    @property
+    def proto(self) -> onnx.NodeProto:
+        return onnx.NodeProto.FromString(self.op.payload)
 
     def needs(self) -> Sequence[Term]:
         return (*self.inputs, *(output for body in self.bodies for output in body.outputs))

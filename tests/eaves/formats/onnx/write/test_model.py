@@ -111,3 +111,11 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     with pytest.raises(Exception, match=r"in\.data|serializ"):
         save_onnx(written, path)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir() if file != source} == {"out.onnx": b"old"}
+
+
+def test_an_attribute_kept_in_external_data_comes_along(tmp_path):
+    original, table = model("(float[2] x) => (float[2] y) { y = local.Lookup(x) }"), np.arange(500.0)
+    original.graph.node[0].attribute.append(onnx.helper.make_attribute("table", onnx.numpy_helper.from_array(table)))
+    onnx.save(original, tmp_path / "in.onnx", save_as_external_data=True, convert_attribute=True)
+    (node,) = rewritten(tmp_path / "in.onnx").graph.node
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(node.attribute[0].t), table)

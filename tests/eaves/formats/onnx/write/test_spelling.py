@@ -120,3 +120,9 @@ def test_no_op_is_written_for_a_dtype_that_onnx_runtime_lacks():
 def test_a_product_that_is_also_an_output_is_computed_once():
     text = "(float[2,3] x) => (float[2,4] p, float[2,4] y) { p = MatMul(x, w)  y = Add(p, b) }"
     assert ops(checked(model(text, w=(3, 4), b=(4,)))) == {"MatMul": 1, "Add": 1}
+
+
+def test_a_large_mask_that_hides_nothing_is_dropped():
+    text = """(float[2,40,40] x) => (float[2,40,40] y) <float zero = {0.0}, float low = {-1e38}> {
+        mask = Where(seen, zero, low)  masked = Add(x, mask)  y = Softmax(masked) }"""
+    assert ops(checked(model(text, seen=np.ones((1, 40, 40), bool)))) == {"Softmax": 1}
