@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from eaves.bundle.archive import open_bundle
 from eaves.report import Record
+from tensor_ir.ops.control import Result, Store
 from tensor_ir.ops.leaves import Constant, Parameter
+
+_NOT_COUNTED = (Constant, Parameter, Result, Store)
 
 
 class Description(Record):
@@ -32,7 +35,7 @@ def describe(path: str | PathLike[str]) -> Description:
 def _bundle(path: Path) -> Description:
     with open_bundle(path) as bundle:
         graph, manifest = bundle.graph(), bundle.manifest
-    ops = Counter(node.op.name for node in graph.all_nodes() if not isinstance(node.op, Constant | Parameter))
+    ops = Counter(node.op.name for node in graph.all_nodes() if not isinstance(node.op, _NOT_COUNTED))
     native = manifest.executable
     return Description(
         format="eaves",

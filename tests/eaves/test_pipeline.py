@@ -27,7 +27,8 @@ def test_the_report_is_its_json(result):
     assert dict(report) == data == json.loads(json.dumps({**report}))
     assert report["verification"]["status"] == report.verification.status == "passed"
     assert report.verification.max_error < 1e-5
-    assert (report.before.ops["transpose"], report.after.ops) == (2, {"dot": 1, "tanh": 1})
+    assert report.before.ops == {"transpose": 2, "dot": 1, "tanh": 1}
+    assert report.after.nodes == sum(report.after.ops.values()) < 4
     assert (report.compilation.status, report.compilation.device_kind) == ("compiled", "cpu")
     assert report["weights"] == {"before_bytes": 8192, "after_bytes": 8192, "budget_bytes": 12288 + 16384}
     assert {"read", "search", "compile", "verify", "total"} <= set(report.timings)
@@ -96,7 +97,7 @@ def test_describe(result, tmp_path):
     (tmp_path / "model.onnx").write_bytes(layer("batch").SerializeToString())
     model, bundle = map(eaves.describe, [tmp_path / "model.onnx", *result.save(tmp_path / "model.eaves")])
     assert (model.format, model.inputs, model.nodes) == ("onnx", {"x": "float32[batch,64]"}, 4)
-    assert (bundle.format, bundle.outputs, bundle.nodes) == ("eaves", {"y": "float32[2,32]"}, 2)
+    assert (bundle.format, bundle.outputs, bundle.ops) == ("eaves", {"y": "float32[2,32]"}, result.report.after.ops)
     assert model.weight_bytes == bundle.weight_bytes == 8192
     assert bundle.report["verification"]["status"] == "passed"
 

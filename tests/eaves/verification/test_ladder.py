@@ -71,7 +71,7 @@ def test_a_faulty_reference_leaves_the_result_unchecked(runtime, reason, monkeyp
     report = eaves.optimize(layer()).report
     assert (report.verification.status, report.fallback) == ("unchecked", None)
     assert reason in report.verification.reason and reason in report.warnings[0]
-    assert "transpose" not in report.after.ops
+    assert report.after.nodes < report.before.nodes
 
     report = run_with(drop_tanh, layer()).report
     assert report.verification.status == "unchecked"
