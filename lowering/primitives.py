@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from lowering.elementwise import JAX_FUNCTIONS, convert
 from tensor_ir.ops.base import Op
+from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.control import Result, Store
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Bitcast, Elementwise
@@ -49,9 +51,13 @@ def _result(op: Result, results: Sequence[jax.Array]) -> jax.Array:
     return results[op.index]
 
 
+_barrier = jax.jit(lax.optimization_barrier)
+
+
 @lowers(Store)
 def _store(op: Store, x: jax.Array) -> Any:
-    return lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    # JAX 0.10's XLA drops a barrier before it fuses. It does keep a call that may not be inlined, and copies nothing.
+    return set_xla_metadata(_barrier(x), inlineable="false")
 
 
 @lowers(Elementwise)
@@ -188,7 +194,7 @@ def _arg_sort(op: ArgSort, x: jax.Array) -> jax.Array:
 
 
 @lowers(Dot)
-def _dot(op: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
+def _dot(op: Dot, a: jax.Array, b: jax.Array, total: Any = None) -> jax.Array:
     left, right = op.left, op.right
     if op.swapped:
         a, b, left, right = b, a, right, left
@@ -197,7 +203,7 @@ def _dot(op: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
         ([left.index(label) for label in group], [right.index(label) for label in group])
         for group in (summed, op.batch)
     ]
-    result = lax.dot_general(a, b, (pairs[0], pairs[1]))
+    result = lax.dot_general(a, b, (pairs[0], pairs[1]), preferred_element_type=total)
     produced = [
         *op.batch,
         *(label for label in left if label not in right),
@@ -206,9 +212,20 @@ def _dot(op: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.transpose(result, [produced.index(label) for label in range(op.rank)])
 
 
+@lowers(ByteDot)
+def _byte_dot(op: ByteDot, a: jax.Array, b: jax.Array) -> jax.Array:
+    return _dot(op.dot, a, b, jnp.int32)
+
+
 @lowers(Conv)
 def _conv(op: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
     padding: list[Any] = [(sweep.low, sweep.high) for sweep in op.sweeps]
+    lengths = (x.shape[axis] for axis in op.layout[2:])
+    if not op.spread and any(isinstance(n, int) and n < s.size for n, s in zip(lengths, op.sweeps, strict=True)):
+        # XLA swaps an input that is shorter than the window with the kernel, and then has only a very slow way.
+        amounts = dict(zip(op.layout[2:], padding, strict=True))
+        x = _store(Store(), jnp.pad(x, [amounts.get(axis, (0, 0)) for axis in range(x.ndim)]))
+        padding = [(0, 0)] * len(padding)
     return lax.conv_general_dilated(
         x,
         kernel,

@@ -51,6 +51,7 @@ class Slowdowns(_Table):
     float64: PositiveFloat
     float16: PositiveFloat
     bfloat16: PositiveFloat
+    int8: PositiveFloat
     other: PositiveFloat
 
 

@@ -11,6 +11,7 @@ from egraph.cost.model import STORED, Offer, Operand
 from egraph.cost.profile import Profile
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
+from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import OverAxes, RmsNorm
 from tensor_ir.ops.control import RegionOp, Result, Store
 from tensor_ir.ops.conv_forms import Patches, ShiftedSum
@@ -67,7 +68,9 @@ class Roofline:
                 return [Offer(FUSED, stored, seconds, read, barrier_before=True)]
             case Patches():
                 # XLA writes out each tap, and then joins them.
-                seconds = launch * len(op.sweeps) + result.nbytes / self._profile.bytes_per_second.patches
+                seconds = launch + max(
+                    result.nbytes / self._profile.bytes_per_second.patches, 3 * moving(result.nbytes)
+                )
                 return [Offer(STORED, stored, seconds, 3 * result.nbytes, barrier_before=True)]
             case Reduce():
                 return [Offer(STORED, stored, launch + self._reducing(op.axes, types[0]), moved)]
@@ -77,10 +80,10 @@ class Roofline:
                 seconds = passes * (launch + self._reducing(op.axes, result)) + moving(read)
                 seconds += op.flops(result, *types) / self._peak.elementwise / 2
                 return [Offer(FUSED, stored, seconds, (passes + 1) * read, barrier_before=True)]
-            case Dot():
-                fixed = operands[0].fixed, operands[1].fixed
+            case Dot() | ByteDot():
+                dot, fixed = op if isinstance(op, Dot) else op.dot, (operands[0].fixed, operands[1].fixed)
                 # XLA would swap the operands to save a transpose, or pull the product into a slower fused kernel.
-                seconds = self._kernels.dot(op, types[0], types[1], fixed)
+                seconds = self._kernels.dot(dot, types[0], types[1], fixed)
                 return [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
             case Conv():
                 return [Offer(STORED, stored, self._kernels.conv(op, result, *types), moved)]

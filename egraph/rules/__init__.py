@@ -8,6 +8,7 @@ from egraph.rules import (
     algorithm,
     attention,
     dot_shape,
+    integer,
     layout,
     merge,
     portable,
@@ -32,6 +33,7 @@ _MODULES = (
     attention,
     layout,
     algorithm,
+    integer,
     portable,
 )
 

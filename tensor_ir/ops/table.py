@@ -2,6 +2,7 @@
 
 from tensor_ir.ops import (
     attention,
+    byte_dot,
     composite,
     control,
     conv_forms,
@@ -19,6 +20,7 @@ from tensor_ir.ops.base import OP_TABLE
 __all__ = [
     "OP_TABLE",
     "attention",
+    "byte_dot",
     "composite",
     "control",
     "conv_forms",

@@ -9,6 +9,8 @@ from lowering.program import Program
 from tensor_ir import build
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.attention import Attention
+from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import Composite, LayerNorm, RmsNorm, Softmax
 from tensor_ir.ops.control import If, Opaque, Result, Store, While
 from tensor_ir.ops.dot import Dot
@@ -33,6 +35,8 @@ EXAMPLES = [
     (DimValues((2, 5), TensorType(INT64, (2,))),),
     (Iota(5, FLOAT32),),
     (Store(), X),
+    (ByteDot(Dot.of("ik", "jk", "ij")), np.full((2, 300), -128, np.int8), np.full((3, 300), 127, np.int8)),
+    (Conv((Sweep(5, 1, 2, 3),), 1, (0, 2, 1), (0, 1, 2)), X, normal(2, 4, 5)),
     (Bitcast(INT32), X),
     (Elementwise("convert", np.dtype(np.uint8)), np.float32([-1.5, 0.9, 300])),
     (Elementwise("convert", np.dtype(bool)), np.float32([0, -0.5, np.nan])),
@@ -125,3 +129,22 @@ def test_a_quotient_that_is_rounded_is_exact():
 def test_a_cast_down_and_back_still_rounds(wide, narrow):
     x = np.array([1 + np.finfo(wide).eps], wide)
     assert check(lambda x: [build.convert(build.convert(x, narrow), wide)], x)[0].tolist() == [1]
+
+
+def test_a_store_keeps_xla_from_fusing():
+    def kernels(between):
+        x = build.parameter("x", TensorType(FLOAT32, (64, 64)))
+        graph = Graph((x,), (build.mul(between(build.add(x, 1)), x),), ("y",))
+        return Program(graph).executables[0].compiled.as_text().count(" fusion(")
+
+    assert (kernels(lambda x: x), kernels(lambda x: Node(Store(), [x]))) == (1, 2)
+
+
+@pytest.mark.parametrize("looped", [0, 1, 2])
+def test_attention_matches_its_reference_with_a_shared_mask(looped):
+    op = Attention(Dot.of("bhik", "bhjk", "bhij"), Dot.of("bhij", "bhjd", "bhid"), -np.inf, guarded=True, looped=looped)
+    keep = np.array([[True, False, True, True], [False] * 4]).reshape(2, 1, 1, 4)
+    q, k, v = (normal(2, 3, 4, 5, seed=seed) for seed in range(3))
+    (result,) = check(lambda *operands: [Node(op, operands)], q, k, v, keep)
+    assert result[0].all()
+    assert not result[1].any()
