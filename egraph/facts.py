@@ -7,6 +7,9 @@ from egraph.magnitude import Magnitudes
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Slice
+from tensor_ir.ops.window import Conv
+from tensor_ir.steps import before_steps
+from tensor_ir.types import is_float
 
 
 class Facts:
@@ -42,3 +45,16 @@ class Facts:
             if node not in outputs and len(cuts) == 1 and (cut := cuts.pop()) is not None:
                 cut_by[node] = cut
         return set(cut_by)
+
+    @cached_property
+    def brittle(self) -> list[Node]:
+        """The values whose last bit may decide an integer or a boolean, and which only exact rules may rewrite.
+
+        After a product or a convolution that bit already depends on the order of a sum, and nothing is lost.
+        """
+        summed: set[Node] = set()
+        for node in self._graph.nodes:
+            is_sum = isinstance(node.op, Dot | Conv) and is_float(node.dtype)
+            if is_sum or any(operand in summed for operand in node.inputs):
+                summed.add(node)
+        return [node for node in before_steps(self._graph) - summed if node.inputs]

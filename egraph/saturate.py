@@ -62,6 +62,7 @@ class _Run:
         engine.run([*query.PRELUDE, *query.declare_outbox(query.MERGED, 2), query.REPORT_MERGES])
         for node in graph.nodes:
             self.terms.add(node)
+        self.terms.brittle.update(map(self.terms.add, self._facts.brittle))
         self._waiting = [
             (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id))
             for rule in rules
@@ -73,7 +74,10 @@ class _Run:
     def equate(self, root: Node, value: Node, rule: str) -> None:
         if value.type != root.type:
             raise AssertionError(f"rule {rule} turns {root.type} into {value.type}")
+        known = len(self.terms.enodes)
         pair = self.terms.add(root), self.terms.add(value, rule)
+        if pair[0] in self.terms.brittle:
+            self.terms.brittle.update(range(known, len(self.terms.enodes)))
         if self.terms.union(*pair):
             self._unions.append(pair)
 
@@ -148,6 +152,8 @@ class _Run:
             if key in self._answered or compact_weight(root) is not None:
                 continue
             self._answered.add(key)
+            if not rule.exact and self.terms.add(root) in self.terms.brittle:
+                continue
             if rule.grouped_by:
                 groups[rule, captures[rule.grouped_by]].append(captures)
             elif len(self.terms.enodes) <= self._node_limit:

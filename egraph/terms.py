@@ -23,6 +23,8 @@ class Terms:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.enodes: list[ENode] = []
+        self.brittle: set[int] = set()
+        """The classes that only exact rules may rewrite."""
         self._op_ids: dict[Op, int] = {}
         self._by_structure: dict[tuple[int, tuple[int, ...]], int] = {}
         self._numbers: dict[Node, int] = {}
@@ -60,6 +62,8 @@ class Terms:
         if kept == merged:
             return False
         self._parents[merged] = kept
+        if merged in self.brittle:
+            self.brittle.add(kept)
         if compact_weight(self._values[kept]) is None and compact_weight(self._values[merged]) is not None:
             self._values[kept] = self._values[merged]
         return True

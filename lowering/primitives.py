@@ -57,7 +57,7 @@ _barrier = jax.jit(lax.optimization_barrier)
 @lowers(Store)
 def _store(op: Store, x: jax.Array) -> Any:
     # JAX 0.10's XLA drops a barrier before it fuses. It does keep a call that may not be inlined, and copies nothing.
-    return set_xla_metadata(_barrier(x), inlineable="false")
+    return set_xla_metadata(_barrier(x), inlineable="false")  # type: ignore[no-untyped-call]
 
 
 @lowers(Elementwise)

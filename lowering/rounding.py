@@ -1,13 +1,10 @@
 """Where XLA's liberties with rounding would change a result by more than rounding."""
 
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.control import Store
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
+from tensor_ir.steps import before_steps
 from tensor_ir.types import is_float
-
-_STEPS = frozenset({"floor", "ceil", "round", "sign", "rem", "mod", "eq", "lt", "le", "gt", "ge"})
-_CARRIERS = frozenset({"add", "sub", "mul", "div", "neg", "abs", "max", "min", "relu", "clamp", "select", "convert"})
 
 
 def _function(node: Node) -> str | None:
@@ -33,13 +30,9 @@ def shielded_nodes(graph: Graph) -> set[Node]:
     that is followed by a cast back.
     """
     shielded: set[Node] = set()
-    before_a_step: set[Node] = set()
-    for node in reversed(graph.nodes):
+    before_a_step = before_steps(graph)
+    for node in graph.nodes:
         function = _function(node)
-        carries = function in _CARRIERS or isinstance(node.op, Broadcast | Reshape | Transpose | Store)
-        is_step = function in _STEPS or (function == "convert" and not is_float(node.dtype))
-        if is_step or (carries and node in before_a_step):
-            before_a_step.update(node.inputs)
         if function == "div" and node in before_a_step and is_float(node.dtype):
             shielded.add(node)
         if function == "convert" and _narrows(_before_moves(node.inputs[0])):

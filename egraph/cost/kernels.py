@@ -92,7 +92,7 @@ class Kernels:
         turns = math.prod(static(q.shape[: op.looped]))
         blocks = [x.with_shape((1,) * op.looped + x.shape[op.looped :]) for x in (q, k, v)]
         scores = op.score.infer(*blocks[:2])
-        seconds = self.dot(op.score, *blocks[:2]) + self.dot(op.mix, scores, blocks[2])
+        seconds = self.dot(op.score, blocks[0], blocks[1]) + self.dot(op.mix, scores, blocks[2])
         peaks = self.profile.flops_per_second
         softmax = scores.size * (FUNCTIONS["exp"].flops / peaks.elementwise + 2 / peaks.reduce)
         seconds += max(softmax, 2 * self.moving(scores.nbytes))

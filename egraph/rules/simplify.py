@@ -67,7 +67,8 @@ def cancel_negations(x: Node) -> Node:
 def _holds_every_value(narrow: DType, wide: DType) -> bool:
     if narrow.kind in "iu" and wide.kind == "f":
         return bool(8 * narrow.itemsize <= np.finfo(wide).nmant)
-    return narrow == BOOL or bool(np.can_cast(narrow, wide))
+    # NumPy calls some casts to ml_dtypes' narrow types safe that are not.
+    return narrow == BOOL or (wide.kind != "V" and bool(np.can_cast(narrow, wide)))
 
 
 @FAMILY.rule(

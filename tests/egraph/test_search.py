@@ -154,6 +154,16 @@ def test_transposed_convolutions_keep_their_values(size, gap):
         np.testing.assert_allclose(*evaluate(both, [np.arange(30, dtype=np.float32).reshape(2, 5, 3)]), atol=1e-3)
 
 
+def test_a_quotient_that_is_rounded_keeps_its_division(s):
+    x = s.x("8 64")
+    moved = transpose(s.reshape(x, "64 8"), (1, 0))
+    graph = s.graph([div(x, 41), call("floor", div(x, 41)), build.convert(mul(div(moved, 41), 2), INT64)])
+    inputs = [41 * np.arange(512, dtype=np.float32).reshape(8, 64)]
+    found = evaluate(search(graph, select_rules(), Roofline(CPU)).graph, inputs)
+    for wanted, values in zip(evaluate(graph, inputs)[1:], found[1:], strict=True):
+        np.testing.assert_array_equal(values, wanted)
+
+
 def test_a_tied_weight_is_copied_only_within_the_budget(s):
     table = s.w("2048 256")
     row = build.apply(Gather(0), table, s.x("1", INT64))
