@@ -7,6 +7,7 @@ from egraph.rule import Rule
 from egraph.rules import (
     algorithm,
     attention,
+    chains,
     dot_shape,
     integer,
     layout,
@@ -28,6 +29,7 @@ _MODULES = (
     simplify,
     slices,
     scales,
+    chains,
     merge,
     recognize,
     attention,

@@ -76,6 +76,23 @@ def test_projections_of_unequal_width_merge(s, rows):
     assert optimized(s, *outputs)["dot"] == 1
 
 
+def test_an_adapter_is_absorbed_into_its_layer(s):
+    x = s.x("64 128")
+    adapter = mul(build.matmul(build.matmul(x, s.w("128 4")), s.w("4 96")), 0.25)
+    assert optimized(s, add(add(build.matmul(x, s.w("128 96")), s.w("96")), adapter))["dot"] == 1
+
+
+def test_a_low_rank_pair_stays_a_pair(s):
+    assert optimized(s, build.matmul(build.matmul(s.x("256 512"), s.w("512 8")), s.w("8 512")))["dot"] == 2
+
+
+def test_a_long_chain_of_weights_does_not_explode(s):
+    y = s.x("32 16")
+    for _ in range(12):
+        y = build.matmul(y, mul(s.w("16 16"), 0.08))
+    assert optimized(s, y)["dot"] <= 3
+
+
 def test_a_slice_climbs_through_a_whole_block(s):
     x = s.x("1 200 128")
     hidden = call("gelu", build.matmul(build.apply(LayerNorm((2,), 1e-5), x), s.w("128 512")))
