@@ -16,7 +16,16 @@ from service.cli.terminal import progress, say, scaled, table
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-Model = Annotated[Path, typer.Argument(metavar="IN", help="An ONNX model: binary, text, JSON or textproto.")]
+
+def _not_a_bundle(path: Path) -> Path:
+    if path.suffix.lower() == ".eaves":
+        raise typer.BadParameter("a bundle is already optimized: give the ONNX model that it was made from")
+    return path
+
+
+Model = Annotated[
+    Path, typer.Argument(metavar="IN", help="An ONNX model: binary, text, JSON or textproto.", callback=_not_a_bundle)
+]
 ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the full report as JSON.")]
 
 _CONTENDERS = {"onnxruntime": "Original on ONNX Runtime", "plain_xla": "Original on plain XLA", "eaves": "Eaves"}

@@ -18,7 +18,8 @@ WORKER = (sys.executable, "-P", "-m", "service.jobs.worker")
 
 async def run_worker(task: Task, folder: JobFolder, seconds: float) -> None:
     """Raises `ProblemError` if the task fails. Cancelling the call kills the worker."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # Scratch files go with the job's own, which are removed even if the worker is killed.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(folder.work)}
     # The worker exits when its input closes, so it never outlives the server. A session of its own keeps Ctrl-C away.
     process = await asyncio.create_subprocess_exec(
         *WORKER, task, folder.path, stdin=asyncio.subprocess.PIPE, start_new_session=True, env=environment

@@ -97,6 +97,7 @@ def test_bench():
         ("optimize empty.onnx", "is empty"),
         ("optimize .", "not a file"),
         ("inspect pointer.onnx", "Git LFS"),
+        ("bench m.eaves", "already optimized"),
         ("run m.onnx in.npz", "bundle"),
         ("run m.eaves in.npz in.npz", "overwrite"),
     ],
