@@ -56,10 +56,11 @@ def by_operator(results):
     for target, outcomes in results.items():
         for name, result in outcomes.items():
             grouped[target, all_cases()[name].op].append(result)
-    rows = [["Op", "Read for XLA", "Passed on `cpu`", "Passed on `onnx`", "A reason for refusal"], ["---"] * 5]
+    rows = [["Op", "Read for XLA", *(f"Passed on `{target}`" for target in results), "A reason for refusal"]]
+    rows.append(["---"] * len(rows[0]))
     for op in sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}):
         how = "directly" if op in CONVERTERS else "by its function body" if can_expand("", op, NEWEST_OPSET) else "no"
-        shares = (share_passed(grouped[target, op]) for target in TARGETS)
+        shares = (share_passed(grouped[target, op]) for target in results)
         rows.append([op, how, *shares, "" if how == "no" else first_reason(grouped["cpu", op])])
     return rows
 

@@ -25,6 +25,11 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, result)
 
 
+def _gelu_tanh(x: jax.Array) -> jax.Array:
+    """As a sigmoid, since 1 + tanh loses its digits for negative x."""
+    return x * lax.logistic(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+
+
 def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     """Keep the inner steps of a function from overflowing a narrow float."""
     return lambda x: function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
@@ -61,7 +66,7 @@ JAX_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": jnp.reciprocal,
     "sigmoid": _in_float32(lax.logistic),
     "gelu": _in_float32(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))),
-    "gelu_tanh": _in_float32(lambda x: jax.nn.gelu(x, approximate=True)),
+    "gelu_tanh": _in_float32(_gelu_tanh),
     "zero_if_nan": lambda x: lax.select(lax.ne(x, x), jnp.zeros_like(x), x),
     "is_nan": lambda x: lax.ne(x, x),
     "mod": jnp.mod,
