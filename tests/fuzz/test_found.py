@@ -10,7 +10,7 @@ from tensor_ir.graph import Graph
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.dot import Dot
 from tensor_ir.types import FLOAT32, TensorType
-from tests.eaves.models import normal, parse
+from tests.eaves.models import assert_matches, normal, parse, reference
 
 
 @pytest.mark.parametrize("product", ["Mul(x, zeros)", "MatMul(x, zeros)"])
@@ -29,3 +29,25 @@ def test_attention_over_no_keys_gives_zeros():
     op = Attention(Dot.of("ik", "jk", "ij"), Dot.of("ij", "jd", "id"))
     (result,) = evaluate(Graph(tuple(operands), (op.expand(*operands),)), inputs)
     np.testing.assert_array_equal(result, np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_norm_over_a_dynamic_axis_runs_at_size_0(dtype):
+    name = "float" if dtype == np.float32 else "float16"
+    model = parse(
+        f"""({name}[2,n] x) => ({name}[2,n] y) {{
+            mean = ReduceMean(x, last)
+            centred = Sub(x, mean)
+            squares = Mul(centred, centred)
+            variance = ReduceMean(squares, last)
+            raised = Add(variance, epsilon)
+            spread = Sqrt(raised)
+            y = Div(centred, spread)
+        }}""",
+        last=np.array([-1]),
+        epsilon=dtype(0.25),
+    )
+    optimized = eaves.optimize(model, "onnx", verify=False).to_onnx()
+    for length in (0, 1, 5):
+        inputs = {"x": normal(2, length).astype(dtype)}
+        assert_matches(reference(optimized, inputs), reference(model, inputs))

@@ -6,7 +6,7 @@ import numpy as np
 
 from eaves.formats.onnx.write.builder import Builder
 from eaves.formats.onnx.write.terms import Term
-from tensor_ir.dims import product
+from tensor_ir.dims import at_most, product
 from tensor_ir.ops.composite import LayerNorm, RmsNorm
 from tensor_ir.ops.reduction import collapsed
 from tensor_ir.types import FLOAT32, FLOAT64
@@ -55,20 +55,22 @@ def write_norm(builder: Builder, op: LayerNorm | RmsNorm, x: Term) -> Term:
 
     # The attribute is a float32, which is not close enough for float64's tolerance.
     epsilon_fits = x.dtype != FLOAT64 or float(np.float32(op.epsilon)) == op.epsilon
-    if builder.opset.version >= since and epsilon_fits:
+    # ONNX Runtime's norms refuse an axis of size 0, which the spelled-out form accepts.
+    never_empty = all(at_most(1, x.shape[axis]) for axis in op.axes)
+    if builder.opset.version >= since and epsilon_fits and never_empty:
         return _on_trailing_axes(builder, x, op.axes, whole)
-    return _spelled_out(builder, op, x)
+    wide = builder.cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
+    return builder.cast(_spelled_out(builder, op, wide), x.dtype)
 
 
 def _spelled_out(builder: Builder, op: LayerNorm | RmsNorm, x: Term) -> Term:
     """The very sequence of ops that ONNX Runtime fuses."""
-    wide = builder.cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
 
     def mean(x: Term) -> Term:
         axes = [axis - x.rank for axis in op.axes] if builder.opset.version >= 11 else op.axes
         return builder.call_on_axes("ReduceMean", x, axes, collapsed(x.shape, op.axes), input_since=18)
 
-    centred = builder.apply("Sub", wide, mean(wide)) if isinstance(op, LayerNorm) else wide
-    power = mean(builder.apply("Pow", centred, builder.scalar(2, wide.dtype)))
-    spread = builder.apply("Sqrt", builder.apply("Add", power, builder.scalar(op.epsilon, wide.dtype)))
-    return builder.cast(builder.apply("Div", centred, spread), x.dtype)
+    centred = builder.apply("Sub", x, mean(x)) if isinstance(op, LayerNorm) else x
+    power = mean(builder.apply("Pow", centred, builder.scalar(2, x.dtype)))
+    spread = builder.apply("Sqrt", builder.apply("Add", power, builder.scalar(op.epsilon, x.dtype)))
+    return builder.apply("Div", centred, spread)
