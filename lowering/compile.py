@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src.config import traceback_in_locations_limit
+from jax._src.config import traceback_in_locations_limit, use_simplified_jaxpr_constants
 from jax.stages import Compiled, Lowered
 
 from lowering.trace import Tracer, argument_weights, draws_random, tracing_modes
@@ -53,7 +53,13 @@ def as_function(graph: Graph, make_tracer: Callable[[Any, Any], Tracer] = Tracer
 @contextmanager
 def lowering_modes() -> Iterator[None]:
     # Tracebacks would put the caller's file names into the module, and make its bytes depend on the caller.
-    with tracing_modes(), jax.default_device(device()), traceback_in_locations_limit(0):
+    # JAX 0.12 would turn a literal of over 1 KB into a hidden argument, which a stored executable lacks.
+    with (
+        tracing_modes(),
+        jax.default_device(device()),
+        traceback_in_locations_limit(0),
+        use_simplified_jaxpr_constants(False),
+    ):
         yield
 
 

@@ -14,6 +14,7 @@ from eaves.bundle import cache
 from eaves.bundle.write import write_bundle
 from tensor_ir import build
 from tensor_ir.graph import Graph
+from tensor_ir.weights import SMALL_ELEMENTS
 from tests.eaves.models import assert_matches, layer, normal, parse, reference
 
 INPUTS = {"x": normal(2, 64)}
@@ -197,3 +198,11 @@ def test_a_bundle_of_format_1_still_opens():
     for flag in (True, False):
         inputs = {"x": normal(3, 40), "flag": np.array(flag)}
         assert_matches(program(inputs), reference(first_format_model(), inputs))
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_the_largest_literal_stays_inside_the_executable(tmp_path, trust):
+    bias, x = normal(SMALL_ELEMENTS, seed=1), normal(SMALL_ELEMENTS)
+    model = parse(f"(float[{bias.size}] x) => (float[{bias.size}] y) {{ y = Add(x, bias) }}", bias=bias)
+    (path,) = eaves.optimize(model).save(tmp_path / "model.eaves")
+    np.testing.assert_array_equal(eaves.load(path, trust=trust)({"x": x})["y"], x + bias)
