@@ -163,7 +163,9 @@ class OnnxRuntimeCosts:
             return
         nodes = 1 if whole else len(parts)
         moved = result.nbytes + sum(x.nbytes for x, operand in zip(tensors, operands, strict=True) if not operand.fixed)
-        seconds = op.flops(result, *tensors) / _VECTOR_FLOPS_PER_SECOND
+        # ONNX Runtime squares and cubes by multiplying, and its fusions look for the Pow.
+        small_power = function == "pow" and operands[1].fixed
+        seconds = 0 if small_power else op.flops(result, *tensors) / _VECTOR_FLOPS_PER_SECOND
         yield _offer(STORED, [_BROADCASTABLE] * len(operands), nodes, moved, seconds)
         if not is_float(dtype):
             return
@@ -225,7 +227,9 @@ class OnnxRuntimeCosts:
             yield _offer(STORED, [STORED], nodes, passes * (2 + 2 * moves))
         elif isinstance(op, LayerNorm | RmsNorm):
             since, parts, form = (17, 7, _LAYER_NORMED) if isinstance(op, LayerNorm) else (23, 5, _RMS_NORMED)
-            nodes = 1 if self.opset >= since else parts + 2 * (x.dtype.itemsize < 4)
+            nodes = 1 if self.opset >= since else parts
+            if nodes > 1 and x.dtype.itemsize < 4:
+                return  # It would take two casts more than the source's own spelling.
             if self.opset >= since:
                 # The fraction keeps a norm's weight in place unless moving it gains something.
                 yield _offer(STORED, [STORED], 1.1 + moves, passes * (1 + 2 * moves))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -41,7 +42,9 @@ def convert_portably(call: Call) -> Sequence[Node | None]:
         return opaque(call)
     except TypeRuleError as error:
         return opaque(call, suspected=None if call.scope.in_region else error)
-    if _worth_converting(call, [each for position, each in enumerate(results) if each and call.wants(position)]):
+    named = [(value, each) for value, each in zip_longest(call.node.outputs, results) if value and value.name]
+    used = [each for value, each in named if value.uses() or value.is_graph_output()]
+    if all(each for _, each in named) and _worth_converting(call, used):
         return results
     passed = opaque(call, [result.type if result else None for result in results], movable=not _is_quantized(call))
     if call.label == "Shape" and isinstance(call[0].type, TensorType):

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from eaves.formats.onnx.write.builder import Builder
 from eaves.formats.onnx.write.products import gemm
 from eaves.formats.onnx.write.terms import Stored, Term, as_call
@@ -137,7 +139,8 @@ def _batch_norm(builder: Builder, x: Term, scale: Term, bias: Term) -> Term | No
     ends_layer_norm = x.rank == 2 and as_call(x, "Div")
     if x.dtype != FLOAT32 or not isinstance(scale, Stored) or not isinstance(bias, Stored) or ends_layer_norm:
         return None
-    if not (vector := _along(builder, scale, x, range(1, 2))):
+    # The mean is multiplied by the scale, and 0 times infinity is not 0.
+    if not (vector := _along(builder, scale, x, range(1, 2))) or not np.isfinite(scale.weight.load()).all():
         return None
     mean, variance = builder.filled(0, bias.tensor), builder.filled(1, bias.tensor)
     return builder.call("BatchNormalization", [x, vector, bias, mean, variance], x.type, epsilon=0.0)

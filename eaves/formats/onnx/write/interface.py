@@ -13,6 +13,9 @@ class Interface:
         declared = {value.name: value for value in source.inputs}
         self.inputs = [_input(declared[name], type_) for name, type_ in graph.input_types.items()]
         self._dim_names = {str(dim) for value in self.inputs for dim in value.shape or ()}
+        # Runtimes choose kernels by the names of dims, so they are told no more than the source told them.
+        inner = (value for node in source if node.inputs for value in node.outputs if not value.is_graph_output())
+        self._names_inner_dims = any(value.shape is not None for value in inner)
         required = [value for value in source.inputs if value.const_value is None]
         shapes = {value.name: str(value.shape) for value in self.inputs}
         narrowed = any(shapes.get(value.name) != str(value.shape) for value in required)
@@ -21,18 +24,22 @@ class Interface:
         ]
 
     def value(self, name: str, type_: Type) -> ir.Value:
-        """A value inside the graph. Its dims have the inputs' names or none, since runtimes trust equal names."""
+        """A value inside the graph."""
+        return self._typed(name, type_, self._names_inner_dims)
+
+    def _typed(self, name: str, type_: Type, named_dims: bool) -> ir.Value:
         if isinstance(type_, TensorType):
-            shape = ir.Shape([self._public(dim) for dim in type_.shape])
+            shape = ir.Shape([self._public(dim) if named_dims or isinstance(dim, int) else None for dim in type_.shape])
             return ir.Value(name=name, type=ir.TensorType(ir.DataType.from_numpy(type_.dtype)), shape=shape)
         assert isinstance(type_, OpaqueType)
         return ir.Value(name=name, type=ir.serde.deserialize_type_proto_for_type(type_to_onnx(type_)))
 
     def _public(self, dim: Dim) -> int | str | None:
+        """Only the inputs' own names are used, since runtimes take dims with one name to be equal."""
         return dim if isinstance(dim, int) else name if (name := symbol_name(dim)) in self._dim_names else None
 
     def _output(self, declared: ir.Value, type_: Type, narrowed: bool) -> ir.Value:
-        value, known = _copy(declared), self.value("", type_)
+        value, known = _copy(declared), self._typed("", type_, named_dims=True)
         value.type = value.type or known.type
         if not isinstance(type_, TensorType):
             return value

@@ -90,7 +90,8 @@ class Kept(Term):
 
     @property
     def proto(self) -> onnx.NodeProto:
-        return onnx.NodeProto.FromString(self.op.payload)
+        proto: onnx.NodeProto = onnx.NodeProto.FromString(self.op.payload)
+        return proto
 
     def needs(self) -> Sequence[Term]:
         return (*self.inputs, *(output for body in self.bodies for output in body.outputs))

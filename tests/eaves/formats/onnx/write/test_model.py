@@ -119,3 +119,10 @@ def test_an_attribute_kept_in_external_data_comes_along(tmp_path):
     onnx.save(original, tmp_path / "in.onnx", save_as_external_data=True, convert_attribute=True)
     (node,) = rewritten(tmp_path / "in.onnx").graph.node
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(node.attribute[0].t), table)
+
+
+def test_inner_dims_are_named_only_if_the_source_names_them():
+    bare = model(LINEAR, w=(40, 50))
+    for original, name in ((bare, ""), (onnx.shape_inference.infer_shapes(bare), "batch")):
+        product = next(value for value in rewritten(original).graph.value_info if value.name == "p")
+        assert product.type.tensor_type.shape.dim[0].dim_param == name

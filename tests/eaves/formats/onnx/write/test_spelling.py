@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from eaves.onnx_runtime import onnxruntime
-from tests.eaves.formats.onnx.write.writing import checked, model, ops
+from tests.eaves.formats.onnx.write.writing import checked, model, ops, rewritten
 
 OPSETS = [7, 9, 11, 13, 18, 23]
 VARIANCE = np.array([0.5, 1.0, 2.0], np.float32)
@@ -126,3 +126,21 @@ def test_a_large_mask_that_hides_nothing_is_dropped():
     text = """(float[2,40,40] x) => (float[2,40,40] y) <float zero = {0.0}, float low = {-1e38}> {
         mask = Where(seen, zero, low)  masked = Add(x, mask)  y = Softmax(masked) }"""
     assert ops(checked(model(text, seen=np.ones((1, 40, 40), bool)))) == {"Softmax": 1}
+
+
+def test_a_half_precision_norm_gains_no_casts():
+    halves = {"g": np.ones(8, np.float16) / 2, "b": np.ones(8, np.float16)}
+    text = LAYER_NORM.replace("float", "float16").replace("{2.0}", "{16384}").replace("{0.001}", "{5145}")
+    original = model(text, 13, **halves)
+    assert ops(rewritten(original)) == ops(original)
+
+
+def test_an_inference_dropout_goes_even_if_it_names_its_mask():
+    text = "(float[3] x) => (float[3] y) { kept, mask = Dropout(x)  y = Relu(kept) }"
+    assert ops(checked(model(text, 9))) == {"Relu": 1}
+
+
+def test_an_infinite_scale_stays_out_of_a_batch_norm():
+    text = "(float[2,3,4] x) => (float[2,3,4] y) { m = Mul(x, scale)  y = Add(m, bias) }"
+    assert ops(checked(model(text, scale=(3, 1), bias=(3, 1)))) == {"BatchNormalization": 1}
+    checked(model(text, scale=np.array([[1], [-np.inf], [2]], np.float32), bias=(3, 1)))
