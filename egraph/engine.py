@@ -17,8 +17,10 @@ class Engine:
             self._egraph.run_program(*self._egraph.parse_program(command))
 
     def insert(self, table: str, rows: Iterable[Sequence[int]]) -> None:
-        (self._scratch / "rows").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+        path = self._scratch / "rows"
+        path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
         self.run([f'(input {table} "rows")'])
+        path.unlink()  # Overwriting a file makes ext4 flush it to disk.
 
     def read(self, table: str) -> list[tuple[int, ...]]:
         """The rows of a relation over integers, sorted: egglog's own order differs between versions."""
