@@ -20,7 +20,7 @@ from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import If, Store, While
 from tensor_ir.ops.leaves import Constant, Random
 from tensor_ir.types import TensorType
-from tensor_ir.weights import Weight
+from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def tracing_modes(matmul_precision: str = "highest") -> Iterator[None]:
 
 def argument_weights(graph: Graph) -> list[Weight]:
     """The weights that reach XLA as arguments. Small ones are literals, which cost nothing to pass."""
-    return [weight for weight in graph.weights() if weight.small is None]
+    return [weight for weight in graph.weights() if weight.type.size > SMALL_ELEMENTS]
 
 
 def draws_random(graph: Graph) -> bool:
@@ -87,7 +87,7 @@ class Tracer:
         op = self._sized(op)
         match op:
             case Constant(weight):
-                return self.weights[weight] if weight.small is None else jnp.asarray(weight.small)
+                return self.weights[weight] if weight.type.size > SMALL_ELEMENTS else jnp.asarray(weight.load())
             case Random():
                 draw = jax.random.uniform if op.distribution == "uniform" else jax.random.normal
                 shape: Any = op.shape

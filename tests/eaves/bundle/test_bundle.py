@@ -206,3 +206,15 @@ def test_the_largest_literal_stays_inside_the_executable(tmp_path, trust):
     model = parse(f"(float[{bias.size}] x) => (float[{bias.size}] y) {{ y = Add(x, bias) }}", bias=bias)
     (path,) = eaves.optimize(model).save(tmp_path / "model.eaves")
     np.testing.assert_array_equal(eaves.load(path, trust=trust)({"x": x})["y"], x + bias)
+
+
+def test_a_small_part_of_a_large_weight_is_passed_alike_after_loading(tmp_path):
+    table, x = normal(4, SMALL_ELEMENTS // 2, seed=1), normal(1, SMALL_ELEMENTS // 2)
+    model = parse(
+        f"(float[1,{x.size}] x) => (float[1,{x.size}] y) {{ row = Slice(table, start, end) y = Add(x, row) }}",
+        table=table,
+        start=np.array([1]),
+        end=np.array([2]),
+    )
+    (path,) = eaves.optimize(model).save(tmp_path / "model.eaves")
+    np.testing.assert_array_equal(eaves.load(path, trust=True)({"x": x})["y"], x + table[1])
