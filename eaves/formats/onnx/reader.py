@@ -74,7 +74,8 @@ def _read(
 def _defaults_behind(refusals: Sequence[Refusal], model: ir.Model) -> dict[str, Array]:
     """The defaults that would settle the operands that were needed too early."""
     stored = {value: value.const_value for value in model.graph.inputs if value.const_value is not None}
-    names, roles = set(), set()
+    names: set[str] = set()
+    roles: set[tuple[str, int]] = set()
     defaulted = {value.name for value in stored}
     for refusal in refusals:
         behind = inputs_behind(refusal.error.operand) if refusal.error and refusal.error.operand else []

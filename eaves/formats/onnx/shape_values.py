@@ -108,7 +108,7 @@ class ShapeValues:
         if all(each is None for each in known) or not all(map(_is_small_integer, node.inputs)) or symbols_in(op):
             return None
         operands: list[Any] = [
-            np.full(operand.tensor.size, None).reshape(operand.shape) if each is None else each  # type: ignore[arg-type]
+            np.full(operand.tensor.size, None).reshape(operand.shape) if each is None else each
             for each, operand in zip(known, node.inputs, strict=True)
         ]
         match op:

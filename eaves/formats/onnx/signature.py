@@ -63,7 +63,7 @@ def find_signature(domain: str, op_type: str, opset: int) -> Signature | None:
     if not domain and opset > NEWEST_OPSET:
         return None
     try:
-        schema = onnx.defs.get_schema(op_type, opset, domain)
+        schema: Any = onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
     attributes = schema.attributes

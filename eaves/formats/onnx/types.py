@@ -49,4 +49,5 @@ def type_to_onnx(type_: Type) -> onnx.TypeProto:
         shape = [dim if isinstance(dim, int) else str(dim) for dim in type_.shape]
         return onnx.helper.make_tensor_type_proto(code_of(type_.dtype), shape)
     assert isinstance(type_, OpaqueType)
-    return onnx.TypeProto.FromString(type_.payload)
+    proto: onnx.TypeProto = onnx.TypeProto.FromString(type_.payload)
+    return proto

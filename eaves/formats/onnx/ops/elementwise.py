@@ -91,7 +91,7 @@ def _is_inf(call: Call) -> Node:
 def _clip(call: Call) -> Node:
     """A limit that is left out is the type's largest finite value, so it still stops an infinity."""
     x = call[0]
-    ends = (ml_dtypes.finfo if is_float(x.dtype) else ml_dtypes.iinfo)(x.dtype)  # type: ignore[no-untyped-call]
+    ends = (ml_dtypes.finfo if is_float(x.dtype) else ml_dtypes.iinfo)(x.dtype)
     with np.errstate(over="ignore"):
         stated = [build.constant(call.attr(name, getattr(ends, name)), x.dtype) for name in ("min", "max")]
     low, high = (build.reshape(call.optional(position) or limit, ()) for position, limit in enumerate(stated, 1))
