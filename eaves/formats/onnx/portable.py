@@ -43,7 +43,7 @@ def convert_portably(call: Call) -> Sequence[Node | None]:
     except TypeRuleError as error:
         return opaque(call, suspected=None if call.scope.in_region else error)
     named = [(value, each) for value, each in zip_longest(call.node.outputs, results) if value and value.name]
-    used = [each for value, each in named if value.uses() or value.is_graph_output()]
+    used = [each for value, each in named if each and (value.uses() or value.is_graph_output())]
     if all(each for _, each in named) and _worth_converting(call, used):
         return results
     passed = opaque(call, [result.type if result else None for result in results], movable=not _is_quantized(call))
