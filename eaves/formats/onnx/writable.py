@@ -69,7 +69,8 @@ def converts_well(call: Call, built: Sequence[Node]) -> bool:
         case "Split":
             return all(is_static(node.op.starts) for node in built if isinstance(node.op, Slice))
         case "Einsum":
-            return kinds.count(Dot) <= 1 and Iota not in kinds
+            # ONNX Runtime has a bfloat16 Einsum, but not the ops that would stand for it.
+            return kinds.count(Dot) <= 1 and Iota not in kinds and call[0].dtype != BFLOAT16
         case "Gemm":
             return call.attr("alpha") == 1 or (compact_weight(call[1]) is not None and len(functions) == 1)
         case "BatchNormalization":

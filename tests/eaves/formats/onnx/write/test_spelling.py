@@ -144,3 +144,8 @@ def test_an_infinite_scale_stays_out_of_a_batch_norm():
     text = "(float[2,3,4] x) => (float[2,3,4] y) { m = Mul(x, scale)  y = Add(m, bias) }"
     assert ops(checked(model(text, scale=(3, 1), bias=(3, 1)))) == {"BatchNormalization": 1}
     checked(model(text, scale=np.array([[1], [-np.inf], [2]], np.float32), bias=(3, 1)))
+
+
+def test_a_bfloat16_einsum_stays_whole():
+    text = '(bfloat16[2,3] a, bfloat16[3,4] b) => (bfloat16[2,4] y) { y = Einsum<equation="ik,kj->ij">(a, b) }'
+    assert ops(rewritten(model(text, 28, 13))) == {"Einsum": 1}
