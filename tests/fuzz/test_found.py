@@ -1,6 +1,7 @@
 """The faults that random graphs have shown, each cut down to its cause."""
 
 import numpy as np
+import onnx
 import pytest
 
 import eaves
@@ -51,3 +52,15 @@ def test_a_norm_over_a_dynamic_axis_runs_at_size_0(dtype):
     for length in (0, 1, 5):
         inputs = {"x": normal(2, length).astype(dtype)}
         assert_matches(reference(optimized, inputs), reference(model, inputs))
+
+
+def test_a_cut_dim_is_not_taken_for_the_whole_one_at_opset_10():
+    model = parse(
+        "(float[n,2] x) => (float[m,2] y) { rest = Slice(x, start, end) y = Neg(rest) }",
+        opset=10,
+        start=np.array([1]),
+        end=np.array([2**63 - 1]),
+    )
+    inferred = onnx.shape_inference.infer_shapes(eaves.optimize(model, "onnx", verify=False).to_onnx())
+    (rest,) = (value for value in inferred.graph.value_info if value.name == "rest")
+    assert rest.type.tensor_type.shape.dim[0].dim_param != "n"

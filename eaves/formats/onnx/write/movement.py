@@ -60,6 +60,9 @@ def write_slice(values: Values, node: Node) -> Term:
         return builder.call("Slice", [x], node.type, starts=static(starts), ends=static(ends), axes=tuple(axes))
     builder.sizes.note(x)
     operands = [x, builder.sizes.vector(starts), builder.sizes.vector(ends), builder.integers(axes)]
+    if builder.opset.version == 10 and not is_static(x.shape[axis] for axis in axes):
+        # Given constant bounds, ONNX infers that this version of Slice leaves a named dim as it was.
+        operands[1] = builder.call("Identity", operands[1:2], operands[1].type)
     if any(op.steps[axis] != 1 for axis in axes):
         operands.append(builder.integers(op.steps[axis] for axis in axes))
     return builder.call("Slice", operands, node.type)
