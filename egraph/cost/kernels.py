@@ -89,6 +89,10 @@ class Kernels:
         return seconds + self._roofline(op.flops(result, x, kernel), peak, result, self.moving(x.nbytes))
 
     def attention(self, op: Attention, q: TensorType, k: TensorType, v: TensorType) -> float:
+        if not self.profile.stores_scores and self.profile.cache_bytes < math.inf:
+            # The library fuses the whole of it, and works through the scores in tiles that stay in cache.
+            tiled = self.profile.model_copy(update={"cache_bytes": math.inf, "reused_bytes": math.inf})
+            return Kernels(tiled).attention(op, q, k, v)
         turns = math.prod(static(q.shape[: op.looped]))
         blocks = [x.with_shape((1,) * op.looped + x.shape[op.looped :]) for x in (q, k, v)]
         scores = op.score.infer(*blocks[:2])

@@ -2,8 +2,9 @@
 
 import tomllib
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
@@ -67,15 +68,30 @@ class Profile(_Table):
     cache_bytes: NonNegativeFloat
     reused_bytes: NonNegativeFloat
     dot_tile: PositiveInt
+    stores_scores: bool
     bytes_per_second: Bandwidths
     flops_per_second: Peaks
     half_peak: HalfPeaks
     dtype_slowdown: Slowdowns
 
 
+class _Releases(BaseModel):
+    jax: dict[str, dict[str, Any]] = {}
+
+
+def _for_installed_jax(figures: dict[str, Any]) -> dict[str, Any]:
+    """The figures, with those of the table `jax."MAJOR.MINOR"` in their place."""
+    changes = _Releases.model_validate(figures).jax.get(".".join(version("jaxlib").split(".")[:2]), {})
+    merged = {name: value for name, value in figures.items() if name != "jax"}
+    for name, value in changes.items():
+        is_table = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = merged[name] | value if is_table else value
+    return merged
+
+
 def _read(path: Path) -> Profile:
     try:
-        return Profile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return Profile.model_validate(_for_installed_jax(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         raise InvalidOptionError(f"profile {str(path)!r} is not valid: {problems}") from error

@@ -60,6 +60,9 @@ class Roofline:
                 return [Offer(FUSED, fused, self._reordering(op.perm, types[0]))]
             case Pad():
                 return [Offer(FUSED, fused, result.size / self._peak.reduce)]
+            case Slice() if result.rank - 1 in op.cut_axes(types[0].shape):
+                # Parts of rows are read with gaps between them.
+                return [Offer(FUSED, stored, moving(read) + read / self._profile.bytes_per_second.transpose, read)]
             case Broadcast() | Slice():
                 return [Offer(FUSED, stored, moving(read), read)]
             case ShiftedSum():

@@ -39,3 +39,7 @@ def test_a_sample_passes_through_the_whole_pipeline(target, excused, tmp_path):
     assert {name: result for name, result in outcomes.items() if result[0] not in {"passed", *excused}} == {}
     counts = Counter(kind for kind, _ in outcomes.values())
     assert counts["passed"] >= 0.9 * (counts.total() - counts["no reference"]) > 0
+
+
+def test_constant_int32_axes_of_a_pad_pass_the_checker(tmp_path):
+    assert outcome(all_cases()["test_negative_pad_axes"], "onnx", tmp_path) == ("passed", "")

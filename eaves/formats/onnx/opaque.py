@@ -68,7 +68,15 @@ def opaque(
         bodies=bodies,
         captures=len(region.captured),
     )
-    return build.results(Node(op, [*call.operands, *region.captured]))
+    return build.results(Node(op, [*_operands(call), *region.captured]))
+
+
+def _operands(call: Call) -> list[Node]:
+    operands = list(call.operands)
+    # Pad allows int32 axes, but ONNX's shape inference fails on a constant of them.
+    if call.label == "Pad" and call.optional(3) and isinstance(operands[-1].op, Constant):
+        operands[-1] = build.convert(operands[-1], INT64)
+    return operands
 
 
 def _declared(call: Call, value: ir.Value) -> Type:

@@ -1,0 +1,36 @@
+"""Profiles as users write them."""
+
+from importlib.resources import files
+
+import pytest
+
+from egraph.cost import profile
+from egraph.cost.profile import load_profile
+from tensor_ir.errors import InvalidOptionError
+
+BUILT_IN = (files("egraph.cost") / "profiles" / "cpu.toml").read_text(encoding="utf-8")
+
+
+def load(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.toml").write_text(text, encoding=encoding)
+    return load_profile(tmp_path / "mine.toml")
+
+
+def test_a_copy_saved_on_windows_equals_the_built_in_one(tmp_path):
+    assert load(tmp_path, BUILT_IN.replace("\n", "\r\n"), "utf-8-sig") == load_profile("cpu")
+
+
+def test_a_release_of_jax_changes_only_the_figures_that_it_names(tmp_path, monkeypatch):
+    text = f'{BUILT_IN}\n[jax."9.1"]\nflops_per_second = {{ conv = 5.0 }}\n'
+    usual = load(tmp_path, text).flops_per_second
+    monkeypatch.setattr(profile, "version", lambda package: "9.1.4")
+    assert load(tmp_path, text).flops_per_second == usual.model_copy(update={"conv": 5.0}) != usual
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("conv = ", "conv = -", "flops_per_second.conv"), ("format = 1", "format = 2", "format"), ("[", "", "TOML")],
+)
+def test_a_bad_profile_is_refused_with_its_cause(tmp_path, old, new, message):
+    with pytest.raises(InvalidOptionError, match=message):
+        load(tmp_path, BUILT_IN.replace(old, new))
