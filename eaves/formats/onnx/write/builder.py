@@ -79,6 +79,11 @@ class Builder(Scope):
             return plain
         if 0 in shape and self.opset.version < 14:
             return self.expand(self.weight(Weight.of(np.empty([int(dim != 0) for dim in shape], x.dtype))), shape)
+        wide = tuple(dim for dim in shape if dim != 1)
+        if self.opset.version < 14 and wide == tuple(dim for dim in x.shape if dim != 1):
+            # This may have been a Transpose, which an empty tensor passes and a computed target does not.
+            squeezed = self.call_on_axes("Squeeze", x, unit_axes(x.shape, wide), wide, input_since=13)
+            return self.call_on_axes("Unsqueeze", squeezed, unit_axes(shape, wide), shape, input_since=13)
         self.sizes.note(x)
         # Without `allowzero`, a size that turns out to be 0 would copy the operand's.
         attributes = {"allowzero": 1} if self.opset.version >= 14 else {}

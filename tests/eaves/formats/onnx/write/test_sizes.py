@@ -1,12 +1,19 @@
 """Dynamic dims stay dynamic, and the result is right at every size."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from eaves.formats.onnx.load import load_onnx
 from eaves.formats.onnx.ops.slicing import _span
+from eaves.formats.onnx.reader import read_onnx
+from eaves.formats.onnx.write import write_onnx
 from eaves.formats.onnx.write.literals import literal_span, literal_target
+from eaves.onnx_runtime import Session
+from tensor_ir import build
 from tensor_ir.dims import substitute, symbol
 from tests.eaves.formats.onnx.write.writing import checked, model, ops
 
@@ -113,3 +120,16 @@ def test_dims_reach_into_a_loop():
             own = Size(rows)  count = Cast<to=1>(own)  added = Mul(ones, count)  longer = Concat<axis=0>(rows, added)
         }> }"""
     checked(model(text), N=[0, 1, 3])
+
+
+def test_moving_an_axis_of_size_1_holds_on_empty_tensors_before_opset_14():
+    text = """(float[a,1,b] x) => (float[1,a,b] y) {
+        first = Transpose<perm = [1, 2, 0]>(x)
+        y = Transpose<perm = [0, 2, 1]>(first)
+    }"""
+    source = load_onnx(model(text, opset=13))
+    graph = read_onnx(source, portable=True)
+    as_reshape = replace(graph, outputs=(build.reshape(graph.inputs[0], graph.outputs[0].shape),))
+    run = Session(ir.serde.serialize_model(write_onnx(as_reshape, source)).SerializeToString())
+    for a, b in itertools.product([0, 1, 3], repeat=2):
+        assert run({"x": np.ones((a, 1, b), np.float32)})["y"].shape == (1, a, b)
