@@ -12,7 +12,7 @@ from eaves.formats.onnx.write.sizes import Sizes
 from eaves.formats.onnx.write.support import Opset
 from eaves.formats.onnx.write.terms import Call, Scope, Stored, Term, as_call
 from tensor_ir.build import broadcast_shapes
-from tensor_ir.dims import Dim, Shape, is_static, static
+from tensor_ir.dims import Dim, Shape, bounds, is_static, minimum, product, static
 from tensor_ir.fold import derive
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
@@ -87,8 +87,21 @@ class Builder(Scope):
         self.sizes.note(x)
         # Without `allowzero`, a size that turns out to be 0 would copy the operand's.
         attributes = {"allowzero": 1} if self.opset.version >= 14 else {}
-        source = inner.inputs[0] if inner and attributes else x
+        source = (inner.inputs[0] if inner else x) if attributes else self._empty_like(x, shape)
         return self.call("Reshape", [source, self.sizes.vector(shape)], x.tensor.with_shape(shape), **attributes)
+
+    def _empty_like(self, x: Term, shape: Shape) -> Term:
+        """The same elements, in a shape that is 0 on each axis where the target is, so that copying it is right."""
+        at_risk = [a for a, dim in enumerate(shape) if bounds(dim)[0] <= 0 and x.shape[a : a + 1] != (dim,)]
+        if not at_risk or not self.opset.runs("Expand", x.dtype):
+            return x
+        ones = [1] * (len(shape) - 1)
+        column = x.tensor.with_shape((product(x.shape), *ones))
+        flat = self.call("Reshape", [x, self.integers([-1, *ones])], column)
+        flags = tuple(minimum(dim, 1) for dim in shape[1:])
+        if all(flag == 1 for flag in flags):
+            return flat
+        return self.call("Expand", [flat, self.sizes.vector((1, *flags))], column.with_shape((column.shape[0], *flags)))
 
     def _reshape_without_sizes(self, x: Term, shape: Shape) -> Term | None:
         type_ = x.tensor.with_shape(shape)

@@ -133,3 +133,15 @@ def test_moving_an_axis_of_size_1_holds_on_empty_tensors_before_opset_14():
     run = Session(ir.serde.serialize_model(write_onnx(as_reshape, source)).SerializeToString())
     for a, b in itertools.product([0, 1, 3], repeat=2):
         assert run({"x": np.ones((a, 1, b), np.float32)})["y"].shape == (1, a, b)
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_a_computed_target_holds_on_empty_tensors_before_opset_14(opset):
+    source = load_onnx(model("(float[a,b,2] x) => (float[b,2,1,a] y) { y = Neg(x) }", opset=opset))
+    graph = read_onnx(source, portable=True)
+    a, b, _ = graph.inputs[0].shape
+    reshaped = replace(graph, outputs=(build.reshape(graph.inputs[0], (b, 2, 1, a)),))
+    run = Session(ir.serde.serialize_model(write_onnx(reshaped, source)).SerializeToString())
+    for rows, columns in itertools.product([0, 1, 3], repeat=2):
+        x = np.arange(rows * columns * 2, dtype=np.float32).reshape(rows, columns, 2)
+        np.testing.assert_array_equal(run({"x": x})["y"], x.reshape(columns, 2, 1, rows), strict=True)
