@@ -74,7 +74,9 @@ def _span(start: Dim, size: Dim, step: int, length: Dim) -> tuple[Dim, Dim]:
     end = start + size * step
     if step < 0:
         # The end may lie before the first element, which only a position counted from the back can say.
-        return start - length, end - length
+        # An empty slice runs from 0 to 0: a start before the first element would be clamped onto it.
+        any_taken = minimum(size, 1)
+        return (start - length) * any_taken, (end - length) * any_taken
     # Slice clamps by itself.
     return start, next((symbol(name) for name in sorted(symbols(end)) if minimum(symbol(name), length) == end), end)
 

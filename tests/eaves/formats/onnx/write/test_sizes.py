@@ -14,7 +14,7 @@ from eaves.formats.onnx.write import write_onnx
 from eaves.formats.onnx.write.literals import literal_span, literal_target
 from eaves.onnx_runtime import Session
 from tensor_ir import build
-from tensor_ir.dims import substitute, symbol
+from tensor_ir.dims import maximum, substitute, symbol
 from tests.eaves.formats.onnx.write.writing import checked, model, ops
 
 A, B = symbol("a"), symbol("b")
@@ -145,3 +145,14 @@ def test_a_computed_target_holds_on_empty_tensors_before_opset_14(opset):
     for rows, columns in itertools.product([0, 1, 3], repeat=2):
         x = np.arange(rows * columns * 2, dtype=np.float32).reshape(rows, columns, 2)
         np.testing.assert_array_equal(run({"x": x})["y"], x.reshape(columns, 2, 1, rows), strict=True)
+
+
+def test_a_backward_slice_that_is_empty_at_one_size_stays_empty():
+    source = load_onnx(model("(float[a] x) => (float[?] y) { y = Neg(x) }"))
+    graph = read_onnx(source, portable=True)
+    (a,) = graph.inputs[0].shape
+    cut = replace(graph, outputs=(build.slice_axis(graph.inputs[0], 0, a - 2, maximum(a - 1, 0), -1),))
+    run = Session(ir.serde.serialize_model(write_onnx(cut, source)).SerializeToString())
+    for length in range(4):
+        x = np.arange(length, dtype=np.float32)
+        np.testing.assert_array_equal(run({"x": x})["y"], x[::-1][1:], strict=True)
