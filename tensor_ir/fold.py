@@ -11,7 +11,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import Constant
-from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
+from tensor_ir.ops.movement import Broadcast, Reshape, Transpose, moves_only_units
 from tensor_ir.types import Array, TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
@@ -40,10 +40,8 @@ def derive(op: Op, operands: Sequence[Weight], result: TensorType) -> Weight:
             op, operands = Transpose(tuple(inner.perm[axis] for axis in op.perm)), operands[0].operands
         elif isinstance(op, Reshape | Broadcast):
             operands = operands[0].operands
-    if isinstance(op, Transpose):
-        moved = [axis for axis in op.perm if operands[0].type.shape[axis] != 1]
-        if moved == sorted(moved):
-            return derive(Reshape(result.shape), operands, result)
+    if isinstance(op, Transpose) and moves_only_units(op.perm, operands[0].type.shape):
+        return derive(Reshape(result.shape), operands, result)
     if isinstance(op, Reshape | Broadcast) and operands[0].type == result:
         return operands[0]
     return Weight.derived(op, tuple(operands), result)

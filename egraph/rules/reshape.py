@@ -13,7 +13,6 @@ from egraph.rules.shapes import (
     is_plain_broadcast,
     is_run,
     kept_axes,
-    moves_only_units,
     permute,
     reshape_groups,
     reshaped_broadcast,
@@ -26,7 +25,7 @@ from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.composite import OverAxes, Softmax
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.movement import Broadcast, Transpose
+from tensor_ir.ops.movement import Broadcast, Transpose, moves_only_units
 
 FAMILY = Family("reshape")
 

@@ -36,12 +36,6 @@ def wide_axes(shape: Shape) -> list[int]:
     return [axis for axis, dim in enumerate(shape) if dim != 1]
 
 
-def moves_only_units(perm: Sequence[int], shape: Shape) -> bool:
-    """Whether transposing this shape leaves every element where it is."""
-    moved = [axis for axis in perm if shape[axis] != 1]
-    return moved == sorted(moved)
-
-
 def reshape_groups(old: Shape, new: Shape) -> list[Group] | None:
     """The finest pairs of (old axes, new axes) that hold the same elements. Axes of size 1 are in none.
 

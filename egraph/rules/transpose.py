@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
 from egraph.rule import Family, Stage
-from egraph.rules.shapes import inverse, moves_only_units, permute, transposed_op
+from egraph.rules.shapes import inverse, permute, transposed_op
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import Shape
@@ -14,7 +14,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.movement import Pad, Transpose
+from tensor_ir.ops.movement import Pad, Transpose, moves_only_units
 from tensor_ir.ops.window import Conv, Sweep
 
 FAMILY = Family("transpose", Stage.SCHEDULE)

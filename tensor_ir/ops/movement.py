@@ -1,5 +1,6 @@
 """Ops that move elements to places known ahead of time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,12 @@ import numpy as np
 from tensor_ir.dims import Dim, Shape, broadcast_dim, is_static, product, static
 from tensor_ir.ops.base import Op, require, require_axes
 from tensor_ir.types import MAX_RANK, Array, TensorType, Type
+
+
+def moves_only_units(perm: Sequence[int], shape: Shape) -> bool:
+    """Whether transposing this shape leaves every element where it is."""
+    moved = [axis for axis in perm if shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tensor_ir.build import broadcast_shapes
 from tensor_ir.dims import Dim, Shape, bounds, is_static, minimum, product, static
 from tensor_ir.fold import derive
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
+from tensor_ir.ops.movement import Broadcast, Reshape, Transpose, moves_only_units
 from tensor_ir.types import DType, TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
@@ -60,8 +60,7 @@ class Builder(Scope):
         if inner := as_call(x, "Transpose"):
             with self.origin((*self.sources, *inner.sources)):
                 return self.transpose(inner.inputs[0], (inner.attributes["perm"][axis] for axis in perm))
-        order = [axis for axis in perm if x.shape[axis] != 1]
-        if order == sorted(order) and literal_target(x.shape, shape) is not None:
+        if moves_only_units(perm, x.shape) and literal_target(x.shape, shape) is not None:
             return self.reshape(x, shape)
         return self.call("Transpose", [x], x.tensor.with_shape(shape), perm=perm)
 
