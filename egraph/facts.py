@@ -22,8 +22,10 @@ def _takes_fewer(op: Gather, table: Node, indices: Node) -> bool:
 
 
 class Facts:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, packs_weights: bool = False) -> None:
         self._graph = graph
+        self.packs_weights = packs_weights
+        """Whether kernels are on offer, which hold a weight in 16 bits where that changes no value."""
         self.magnitudes = Magnitudes()
 
     @cached_property

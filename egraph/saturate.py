@@ -62,7 +62,7 @@ class _Run:
         self.terms = Terms()
         self._dead_ends = dead_ends
         self._engine = engine
-        self._facts = Facts(graph)
+        self._facts = Facts(graph, packs_weights=any(rule.family == "kernels" for rule in rules))
         self._node_limit = FREE_NODES + MAX_GROWTH * len(graph.nodes)
         self._loaded = 0
         self._unions: list[tuple[int, int]] = []

@@ -13,6 +13,7 @@ from jax.stages import Compiled, Lowered
 from lowering.device_trace import DeviceTracer
 from lowering.devices import ON_CPU, Platform, Settings, attached_kind, device
 from lowering.donation import donated_positions
+from lowering.kernels.ffi import kernels_are_loaded
 from lowering.trace import Tracer, argument_weights, draws_random, tracing_modes
 from lowering.xla_options import xla_options
 from tensor_ir.dims import evaluate_dim
@@ -70,7 +71,8 @@ def lower(graph: Graph, settings: Settings = ON_CPU) -> Lowered:
     """For the attached device."""
     there = device(settings.platform)
     cudnn = settings.platform == "gpu" and has_cudnn_attention(there.compute_capability)
-    function = as_function(graph, partial(DeviceTracer, settings=settings, cudnn=cudnn))
+    kernels = settings.platform == "cpu" and kernels_are_loaded()
+    function = as_function(graph, partial(DeviceTracer, settings=settings, cudnn=cudnn, kernels=kernels))
     arguments = [placeholder(type_) for type_ in argument_types(graph)]
     with lowering_modes(settings.platform):
         return jax.jit(function, donate_argnums=donated_positions(graph, settings.donate)).lower(*arguments)

@@ -1,5 +1,6 @@
-"""What is traced differently for an accelerator."""
+"""What is traced differently for one device: an accelerator's precision, and the kernels that it has."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,14 @@ import jax.numpy as jnp
 from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention  # That of jax.nn takes only one layout.
 
 from lowering.devices import ON_CPU, Settings
+from lowering.kernels.calls import kernel_call
+from lowering.kernels.ffi import call_kernel
 from lowering.trace import Tracer
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.fused_attention import FusedAttention
+from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import FLOAT32
 
@@ -36,6 +40,12 @@ class DeviceTracer(Tracer):
     settings: Settings = ON_CPU
     cudnn: bool = False
     """Whether the module may call cuDNN's attention."""
+    kernels: bool = False
+    """Whether it may call Eaves's own kernels."""
+
+    def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        call = kernel_call(node) if self.kernels and isinstance(node.op, Kernel) else None
+        return call and call_kernel(call, [values[x] for x in call.operands], node.tensor, self.settings.threads)
 
     def _lower(self, node: Node, operands: list[Any]) -> Any:
         op = node.op

@@ -34,6 +34,8 @@ class Settings:
     """The narrowest passes in which an accelerator may multiply float32."""
     donate: tuple[str, ...] = ()
     """The inputs whose memory may be reused for outputs."""
+    threads: int | None = None
+    """The most that a CPU program's kernels use. By default they use all of XLA's."""
 
 
 ON_CPU = Settings()

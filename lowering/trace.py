@@ -63,12 +63,18 @@ class Tracer:
         values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
         shielded = shielded_nodes(graph)
         for node in graph.nodes:
-            if node not in values:
+            if node not in values and (result := self._by_kernel(node, values)) is not None:
+                values[node] = result
+            elif node not in values:
                 operands = [values[operand] for operand in node.inputs]
                 if node in shielded:
                     operands[-1] = LOWERINGS[Store](Store(), operands[-1])
                 values[node] = self._lower(node, operands)
         return [values[node] for node in graph.outputs]
+
+    def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        """The node's value, if one of Eaves's own kernels is to compute it."""
+        return None
 
     def _sized(self, value: T) -> T:
         """An op or a shape with JAX's symbolic dims in place of the IR's."""

@@ -38,6 +38,8 @@ class Weight:
     reader: Callable[[], Array] | None = field(default=None, compare=False, repr=False)
     op: Op | None = field(default=None, compare=False, repr=False)
     operands: tuple[Weight, ...] = field(default=(), compare=False, repr=False)
+    answers: dict[str, bool] = field(default_factory=dict, compare=False, repr=False)
+    """What has been found out by reading all its values."""
 
     @staticmethod
     def of(array: Array, name: str = "") -> Weight:

@@ -8,6 +8,7 @@ from egraph.cost.accelerator import Accelerator
 from egraph.cost.accelerator_profile import AcceleratorProfile, builtin_accelerators, load_accelerator
 from egraph.cost.model import CostModel
 from egraph.rule import Rule
+from lowering.kernels.library import Library, find_library
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.graph import Graph
 from tensor_ir.spelling import unknown_name
@@ -69,7 +70,9 @@ def find_device(options: Options) -> Device | None:
 
 def rules_for(rules: Sequence[Rule], options: Options) -> list[Rule]:
     """Less those whose results only another platform has kernels for."""
-    return [rule for rule in rules if rule.family != "cudnn" or options.platform == "gpu"]
+    present = {"cudnn": options.platform == "gpu"}
+    present["kernels"] = options.platform == "cpu" and isinstance(find_library(), Library)
+    return [rule for rule in rules if present.get(rule.family, True)]
 
 
 def check_donated(options: Options, graph: Graph) -> None:

@@ -12,7 +12,6 @@ from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
 from egraph.pricing import Pricing
 from egraph.rules import algorithm
-from egraph.rules.transpose import channels_first, channels_last
 from egraph.rules.winograd import in_tiles
 from tensor_ir import build
 from tensor_ir.dims import static
@@ -23,7 +22,7 @@ from tensor_ir.ops.composite import LayerNorm, Softmax
 from tensor_ir.ops.control import Store
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.leaves import Parameter
-from tensor_ir.ops.window import Conv, Pool, Sweep
+from tensor_ir.ops.window import Conv, Pool, Sweep, channels_first, channels_last
 from tensor_ir.ops.winograd import TILES
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorType
 

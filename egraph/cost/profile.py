@@ -71,8 +71,36 @@ class Slowdowns(Table):
     other: PositiveFloat
 
 
+class KernelFigures(Table):
+    call_seconds: NonNegativeFloat
+    launch_seconds: PositiveFloat
+    cache_bytes: PositiveFloat
+    cache_bytes_per_second: PositiveFloat
+    bytes_per_second: PositiveFloat
+    weight_bytes_per_second: PositiveFloat
+    winograd_bytes_per_second: PositiveFloat
+    matmul_flops: PositiveFloat
+    winograd_flops: PositiveFloat
+    depthwise_flops: PositiveFloat
+    byte_flops: PositiveFloat
+    small_byte_flops: PositiveFloat
+    activations_per_second: PositiveFloat
+    norm_elements_per_second: PositiveFloat
+    points_per_second: PositiveFloat
+    reduced_per_second: PositiveFloat
+    rows_per_second: PositiveFloat
+    scores_per_second: PositiveFloat
+    taps_per_second: PositiveFloat
+    transposed_per_second: PositiveFloat
+    half_peak_rows: NonNegativeFloat
+    half_peak_columns: NonNegativeFloat
+    half_peak_depth: NonNegativeFloat
+    half_peak_taps: NonNegativeFloat
+    half_peak_line: NonNegativeFloat
+
+
 class Profile(Table):
-    format: Literal[1]
+    format: Literal[1, 2]
     name: str
     description: str = ""
     platform: Literal["cpu"]
@@ -91,6 +119,7 @@ class Profile(Table):
     flops_per_second: Peaks
     half_peak: HalfPeaks
     dtype_slowdown: Slowdowns
+    kernels: KernelFigures
 
 
 class _Releases(BaseModel):

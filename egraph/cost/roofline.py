@@ -7,9 +7,10 @@ arithmetic. The loads and the store around a loop pay for its bytes and its laun
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.cost.kernels import Kernels
 from egraph.cost.model import STORED, Offer, Operand
+from egraph.cost.own_kernels import OwnKernels
 from egraph.cost.profile import Profile
+from egraph.cost.xla_library import XlaLibrary
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot
@@ -18,6 +19,9 @@ from tensor_ir.ops.control import RegionOp, Result, Store
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.epilogue import Kernel
+from tensor_ir.ops.kernels.rows import PlainKernel
 from tensor_ir.ops.leaves import Constant, Iota, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -28,26 +32,33 @@ from tensor_ir.types import TensorType, Type
 FUSED = "fused"
 _SWAPPED = "swapped"
 """A large matrix, such as a tied embedding, whose transpose XLA leaves to the product that reads it."""
+_VIEW = "view"
+"""Whole rows of a stored tensor in another order, which some of Eaves's kernels read where they lie."""
 
 
 class Roofline:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._peak = profile.flops_per_second
-        self._kernels = Kernels(profile)
+        self._xla, self._own = XlaLibrary(profile), OwnKernels(profile)
 
     def conversions(self, type_: Type) -> Sequence[Offer]:
         if not isinstance(type_, TensorType):
             return ()
-        seconds = self._kernels.moving(type_.nbytes)
+        seconds = self._xla.moving(type_.nbytes)
         return (
             Offer(FUSED, (STORED,), seconds, type_.nbytes),
-            Offer(STORED, (FUSED,), self._kernels.launching(type_.nbytes) + seconds, type_.nbytes),
+            Offer(_VIEW, (STORED,), 0),
+            Offer(STORED, (FUSED,), self._xla.launching(type_.nbytes) + seconds, type_.nbytes),
         )
 
     def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
+        offers = self._computed(op, result, operands)
+        return [*offers, Offer(_VIEW, (_VIEW,), 0)] if _keeps_rows(op, result, operands) else offers
+
+    def _computed(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         stored, fused = (STORED,) * len(operands), (FUSED,) * len(operands)
-        speeds, moving = self._profile.bytes_per_second, self._kernels.moving
+        speeds, moving = self._profile.bytes_per_second, self._xla.moving
         if isinstance(op, Parameter | Constant | Result | Store):
             return [Offer(STORED, stored, 0)]
         if isinstance(op, RegionOp) or not isinstance(result, TensorType):
@@ -55,8 +66,12 @@ class Roofline:
         types = [operand.type for operand in operands if isinstance(operand.type, TensorType)]
         read = op.bytes_read(result, *types)
         moved = read + result.nbytes
-        launch = self._kernels.launching(max(read, result.nbytes))
+        launch = self._xla.launching(max(read, result.nbytes))
         match op:
+            case Kernel():
+                strided = isinstance(op, AttentionKernel) or (isinstance(op, PlainKernel) and type(op.op) is Transpose)
+                needs = (_VIEW,) * len(operands) if strided else stored
+                return [Offer(STORED, needs, self._own.seconds(op, result, types), moved)]
             case Elementwise() | Iota():
                 return [Offer(FUSED, fused, op.flops(result, *types) / self._peak.elementwise)]
             case Reshape():
@@ -76,7 +91,7 @@ class Roofline:
                 seconds = max(op.flops(result, *types) / self._peak.shifted_sum, moving(read))
                 return [Offer(FUSED, stored, seconds, read, barrier_before=True)]
             case Patches():
-                seconds = self._kernels.patches(result, *types)
+                seconds = self._xla.patches(result, *types)
                 return [Offer(STORED, stored, seconds, moved, barrier_before=True, barrier_after=True)]
             case WinogradInput() | WinogradOutput():
                 # One pass along each axis. The second fuses into the reader.
@@ -96,17 +111,17 @@ class Roofline:
             case Dot() | ByteDot():
                 dot, fixed = op if isinstance(op, Dot) else op.dot, (operands[0].fixed, operands[1].fixed)
                 # XLA would swap the operands to save a transpose, or pull the product into a slower fused kernel.
-                seconds = self._kernels.dot(dot, types[0], types[1], fixed)
+                seconds = self._xla.dot(dot, types[0], types[1], fixed)
                 offers = [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
                 if not fixed[1] and self._is_large_matrix(types[1]):
                     matrix = types[1].with_shape(types[1].shape[::-1])
-                    seconds = self._kernels.dot(replace(dot, right=dot.right[::-1]), types[0], matrix, (fixed[0], True))
+                    seconds = self._xla.dot(replace(dot, right=dot.right[::-1]), types[0], matrix, (fixed[0], True))
                     offers.append(Offer(STORED, (STORED, _SWAPPED), seconds, moved))
                 return offers
             case Conv():
-                return [Offer(STORED, stored, self._kernels.conv(op, result, *types), moved)]
+                return [Offer(STORED, stored, self._xla.conv(op, result, *types), moved)]
             case Attention():
-                return [Offer(STORED, stored, self._kernels.attention(op, *types[:3]), moved)]
+                return [Offer(STORED, stored, self._xla.attention(op, *types[:3]), moved)]
         peak = self._peak.pool if isinstance(op, Pool) else self._peak.reduce
         return [
             Offer(
@@ -130,3 +145,17 @@ class Roofline:
             return 0
         seconds = x.nbytes / self._profile.bytes_per_second.transpose
         return seconds / 4 if wide[-1] == max(wide) else seconds
+
+
+def _keeps_rows(op: Op, result: Type, operands: Sequence[Operand]) -> bool:
+    """Whether a move leaves the elements along the result's last axis side by side."""
+    if not isinstance(op, Transpose | Reshape | Slice | Broadcast) or not isinstance(result, TensorType):
+        return False
+    x = operands[0].type
+    if not isinstance(x, TensorType) or not x.rank or not result.rank or not result.size:
+        return False
+    if isinstance(op, Transpose):
+        return op.perm[-1] == x.rank - 1
+    if isinstance(op, Slice):
+        return op.steps[-1] == 1 and min(op.steps) > 0
+    return x.shape[-1] % result.shape[-1] == 0

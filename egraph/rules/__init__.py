@@ -12,6 +12,7 @@ from egraph.rules import (
     cudnn,
     dot_shape,
     integer,
+    kernels,
     layout,
     merge,
     portable,
@@ -44,6 +45,7 @@ _MODULES = (
     algorithm,
     winograd,
     integer,
+    kernels,
     portable,
 )
 

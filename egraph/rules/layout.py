@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from egraph.rule import Family, Stage
 from egraph.rules.shapes import inverse, permute
-from egraph.rules.transpose import channels_first, channels_last
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
 
 FAMILY = Family("layout", Stage.SCHEDULE)
 

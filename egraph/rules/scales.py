@@ -16,6 +16,8 @@ from tensor_ir.dims import is_static, static
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.kernels.packing import half_type
+from tensor_ir.ops.leaves import Constant
 from tensor_ir.ops.movement import Concat, Pad
 from tensor_ir.ops.window import Conv, Sweep
 from tensor_ir.types import FLOAT16, INT32, is_float
@@ -34,7 +36,9 @@ def _largest(value: Node) -> float:
     return 0 if array is None else float(np.abs(array).max())
 
 
-def _scaled(weight: Node, labels: Sequence[int | None], scale: Node, scale_labels: Sequence[int]) -> Node | None:
+def _scaled(
+    weight: Node, labels: Sequence[int | None], scale: Node, scale_labels: Sequence[int], facts: Facts
+) -> Node | None:
     """The weight times a scale, with axes matched by label. None if the scale varies along an axis that it lacks."""
     scale = compact(scale)
     varying = [scale_labels[axis] for axis in wide_axes(scale.shape)]
@@ -42,6 +46,8 @@ def _scaled(weight: Node, labels: Sequence[int | None], scale: Node, scale_label
         return None
     if compact(weight).tensor.size <= SMALL_ELEMENTS and _largest(weight) > _HUGE:
         return None
+    if facts.packs_weights and isinstance(weight.op, Constant) and half_type(weight.op.weight) is not None:
+        return None  # It would no longer fit in 16 bits, and a kernel applies a scale for nothing.
     scale = build.reshape(scale, (dim for dim in scale.shape if dim != 1))
     scale = build.transpose(scale, (varying.index(label) for label in labels if label in varying))
     shape = (dim if label in varying else 1 for label, dim in zip(labels, weight.shape, strict=True))
@@ -58,9 +64,11 @@ def _with_operand(op: Dot, operands: Sequence[Node], position: int, operand: Nod
     fires=lambda s: mul(s.dot("ik,jk->ij", s.x("i 3"), s.w("3 3")), s.w("3")),
     holds_back=lambda s: mul(s.dot("ik,kj->ij", s.x("i 3", FLOAT16), s.w("3 4", FLOAT16)), 48),
 )
-def scale_after_dot(op: Dot, operands: Sequence[Node], position: int, weight: Node, scale: Node) -> Node | None:
+def scale_after_dot(
+    op: Dot, operands: Sequence[Node], position: int, weight: Node, scale: Node, facts: Facts
+) -> Node | None:
     """dot(x, w) * c = dot(x, w * c), where c varies only along axes that come from w"""
-    scaled = _scaled(weight, (op.left, op.right)[position], scale, range(op.rank))
+    scaled = _scaled(weight, (op.left, op.right)[position], scale, range(op.rank), facts)
     return scaled and _with_operand(op, operands, position, scaled)
 
 
@@ -70,9 +78,9 @@ def scale_after_dot(op: Dot, operands: Sequence[Node], position: int, weight: No
     fires=lambda s: s.dot("ik,jk->ij", mul(s.x("i 3"), s.w("3")), s.w("3 3")),
     holds_back=lambda s: s.dot("ik,kj->ij", mul(s.x("3 3"), s.w("3 1")), s.w("3 3")),
 )
-def scale_before_dot(op: Dot, x: Node, scale: Node, weight: Node) -> Node | None:
+def scale_before_dot(op: Dot, x: Node, scale: Node, weight: Node, facts: Facts) -> Node | None:
     """dot(x * c, w) = dot(x, c * w), where c varies only along axes that w shares, as a norm's weight does"""
-    scaled = _scaled(weight, op.right, scale, op.left)
+    scaled = _scaled(weight, op.right, scale, op.left, facts)
     return scaled and build.apply(op, x, scaled)
 
 
@@ -82,10 +90,10 @@ def scale_before_dot(op: Dot, x: Node, scale: Node, weight: Node) -> Node | None
     fires=lambda s: mul(s.conv(s.x("b 4 5"), s.w("4 2 2"), Sweep(2), groups=2), s.w("4 1")),
     holds_back=lambda s: mul(s.conv(s.x("b 4 5"), s.w("4 4 2"), Sweep(2)), s.w("4")),
 )
-def scale_after_conv(op: Conv, x: Node, kernel: Node, scale: Node) -> Node | None:
+def scale_after_conv(op: Conv, x: Node, kernel: Node, scale: Node, facts: Facts) -> Node | None:
     """conv(x, k) * c = conv(x, k * c), where c varies only by channel"""
     labels = [op.layout[1] if axis == op.kernel_layout[0] else None for axis in range(kernel.rank)]
-    scaled = _scaled(kernel, labels, scale, range(x.rank))
+    scaled = _scaled(kernel, labels, scale, range(x.rank), facts)
     return scaled and build.apply(op, x, scaled)
 
 

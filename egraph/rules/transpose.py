@@ -15,7 +15,7 @@ from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Pad, Transpose, moves_only_units
-from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
 
 FAMILY = Family("transpose", Stage.SCHEDULE)
 _AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
@@ -139,14 +139,6 @@ def expose_dot_transposes(root: Node, op: Dot, a: Node, b: Node) -> Node | None:
     left, right = (*op.batch, *op.rows, *op.summed), (*op.batch, *op.summed, *op.columns)
     a, b = transpose(a, map(op.left.index, left)), transpose(b, map(op.right.index, right))
     return in_natural_order(Dot.of(left, right, range(op.rank)), a, b)
-
-
-def channels_first(rank: int) -> tuple[int, ...]:
-    return tuple(range(rank))
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, rank - 1, *range(1, rank - 1))
 
 
 @FAMILY.rule(

@@ -8,12 +8,12 @@ from egraph.rules.algorithm import is_plain, kernel_matrix
 from egraph.rules.constants import may_reassociate
 from egraph.sketch import Sketch
 from tensor_ir import build
-from tensor_ir.dims import is_static, static
+from tensor_ir.dims import is_static
 from tensor_ir.fold import folded
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.window import Conv, Sweep
-from tensor_ir.ops.winograd import WINDOW, WinogradInput, WinogradOutput, transforms
+from tensor_ir.ops.winograd import WINDOW, through_tiles, transforms
 from tensor_ir.types import BOOL
 
 FAMILY = Family("algorithm", Stage.SCHEDULE)
@@ -21,20 +21,20 @@ FAMILY = Family("algorithm", Stage.SCHEDULE)
 _MAX_KERNEL_BYTES = 1 << 28
 
 
+def transformed_kernel(op: Conv, kernel: Node, tile: int) -> Node | None:
+    """As (point, channels, features)."""
+    matrix = kernel_matrix(op, kernel)
+    taps = build.reshape(matrix, (WINDOW**2, matrix.shape[0] // WINDOW**2, matrix.shape[1]))
+    spread = build.constant(np.kron(*[transforms(tile).kernel] * 2), kernel.dtype)
+    return folded(Node(Dot.of("pt", "tco", "pco"), [spread, taps]), _MAX_KERNEL_BYTES)
+
+
 def in_tiles(op: Conv, x: Node, kernel: Node, tile: int) -> Node | None:
-    batch, *lengths, features = Node(op, [x, kernel]).shape
-    taps = build.reshape(kernel_matrix(op, kernel), (WINDOW**2, x.shape[-1], features))
-    spread = build.constant(np.kron(*[transforms(tile).kernel] * 2), x.dtype)
-    weights = folded(Node(Dot.of("pt", "tco", "pco"), [spread, taps]), _MAX_KERNEL_BYTES)
-    if weights is None:
-        return None
-    high = (sweep.high + -length % tile for sweep, length in zip(op.sweeps, static(lengths), strict=True))
-    x = build.pad(x, (0, *(sweep.low for sweep in op.sweeps), 0), (0, *high, 0))
-    products = build.apply(Dot.of("pbyxc", "pco", "pbyxo"), build.apply(WinogradInput(tile), x), weights)
-    return build.slice_(build.apply(WinogradOutput(tile), products), [0] * 4, (batch, *lengths, features), [1] * 4)
+    weights = transformed_kernel(op, kernel, tile)
+    return weights and through_tiles(x, weights, op.sweeps, tile)
 
 
-def _applies(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
+def suits_winograd(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
     windows = [(sweep.size, sweep.stride, sweep.dilation) for sweep in op.sweeps]
     if not is_plain(op) or op.groups != 1 or windows != [(WINDOW, 1, 1)] * 2 or not may_reassociate(x):
         return False
@@ -51,10 +51,10 @@ def _example(s: Sketch, masked: bool = False) -> Node:
 @FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_example, holds_back=lambda s: _example(s, masked=True))
 def winograd_2x2(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
     """conv(x, 3x3 kernel) = 16 products between Winograd's transforms, for each 2x2 results"""
-    return in_tiles(op, x, kernel, 2) if _applies(root, op, x, facts) else None
+    return in_tiles(op, x, kernel, 2) if suits_winograd(root, op, x, facts) else None
 
 
 @FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_example, holds_back=lambda s: _example(s, masked=True))
 def winograd_4x4(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
     """conv(x, 3x3 kernel) = 36 products between Winograd's transforms, for each 4x4 results"""
-    return in_tiles(op, x, kernel, 4) if _applies(root, op, x, facts) else None
+    return in_tiles(op, x, kernel, 4) if suits_winograd(root, op, x, facts) else None

@@ -1,7 +1,7 @@
 """The parts of other ways to convolve and pool. Each reads a channels-last input that is already padded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -11,6 +11,7 @@ from tensor_ir.dims import Dim, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import Composite
+from tensor_ir.ops.control import Store
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.window import Sweep, taps
@@ -58,6 +59,12 @@ class ShiftedSum(_Tapped):
     def expand(self, x: Node, kernel: Node) -> Node:
         terms = (build.mul(tap, build.slice_axis(kernel, 0, row, 1)) for row, tap in enumerate(self._taps(x)))
         return reduce(build.add, terms)
+
+    @classmethod
+    def of_padded(cls, x: Node, kernel: Node, sweeps: tuple[Sweep, ...]) -> Node:
+        """With the sweeps' padding, which is stored: fused, it would be computed again for each tap."""
+        x = build.pad(x, (0, *(sweep.low for sweep in sweeps), 0), (0, *(sweep.high for sweep in sweeps), 0))
+        return Node(cls(tuple(replace(sweep, low=0, high=0) for sweep in sweeps)), [Node(Store(), [x]), kernel])
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * result.size * operands[1].size // max(1, result.with_shape(result.shape[-1:]).size)

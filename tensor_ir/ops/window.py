@@ -14,6 +14,17 @@ from tensor_ir.ops.movement import Slice, padded
 from tensor_ir.ops.reduction import neutral_element, reduce_array
 from tensor_ir.types import Array, TensorType, Type, widened
 
+MAX_TAPS = 128
+"""Of a window that is computed tap by tap. Each is a slice, and XLA's compile time grows faster than their number."""
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
 
 @dataclass(frozen=True)
 class Sweep:

@@ -3,6 +3,7 @@
 The tile and the kernel are read as polynomials, which are multiplied by way of their values at a few points.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import NamedTuple
@@ -10,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensor_ir import build
+from tensor_ir.dims import static
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import Store
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.window import Sweep
 from tensor_ir.types import Array, TensorType
 
 WINDOW = 3
@@ -92,3 +96,13 @@ class WinogradOutput(_Transform):
         x = build.reshape(x, (self.side, self.side, batch, rows, 1, columns, 1, channels))
         x = Node(Store(), [_combine(matrix, [build.slice_axis(x, 1, point, 1) for point in range(self.side)], 6)])
         return build.reshape(_combine(matrix, [build.slice_axis(x, 0, p, 1) for p in range(self.side)], 4), shape)
+
+
+def through_tiles(x: Node, weights: Node, sweeps: Sequence[Sweep], tile: int) -> Node:
+    """The convolution of a channels-last x with a transformed kernel, which is (point, channels, features)."""
+    lengths = static(sweep.positions(length) for sweep, length in zip(sweeps, x.shape[1:3], strict=True))
+    high = (sweep.high + -length % tile for sweep, length in zip(sweeps, lengths, strict=True))
+    padded = build.pad(x, (0, *(sweep.low for sweep in sweeps), 0), (0, *high, 0))
+    products = build.apply(Dot.of("pbyxc", "pco", "pbyxo"), build.apply(WinogradInput(tile), padded), weights)
+    shape = (x.shape[0], *lengths, weights.shape[-1])
+    return build.slice_(build.apply(WinogradOutput(tile), products), [0] * 4, shape, [1] * 4)

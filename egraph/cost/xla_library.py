@@ -16,17 +16,17 @@ _FLOPS_PER_BYTE = 8
 """About as much arithmetic as takes the time of moving one byte."""
 
 
-def _share(size: int, half_peak: float) -> float:
+def share(size: int, half_peak: float) -> float:
     """The share of its peak that a kernel reaches with a dimension of this size."""
     return max(size, 1) / (max(size, 1) + half_peak)
 
 
-def _rounded_up(size: int, tile: int) -> int:
+def rounded_up(size: int, tile: int) -> int:
     return -(-size // tile) * tile
 
 
 @dataclass(frozen=True)
-class Kernels:
+class XlaLibrary:
     profile: Profile
 
     def moving(self, count: int) -> float:
@@ -40,10 +40,10 @@ class Kernels:
         """Starting a kernel that touches this many bytes."""
         profile = self.profile
         threads = profile.library_launch_seconds if library else profile.launch_seconds
-        return profile.call_seconds + threads * _share(count, profile.threaded_bytes)
+        return profile.call_seconds + threads * share(count, profile.threaded_bytes)
 
     def patches(self, result: TensorType, x: TensorType) -> float:
-        speed = self.profile.bytes_per_second.patches * _share(
+        speed = self.profile.bytes_per_second.patches * share(
             static(x.shape)[-1], self.profile.half_peak.patch_channels
         )
         return self.launching(result.nbytes) + max(result.nbytes / speed, self.moving(result.nbytes))
@@ -78,10 +78,10 @@ class Kernels:
         if rows > 1 and depth > 1 and not first_by_depth:
             seconds += self.copying(first[0].nbytes) + first[2] * first[0].nbytes / speeds.packed_by_rows
         peak = (peaks.dot_batched if batch > 1 else peaks.dot) * (peaks.dot_weight_first / peaks.dot if first[2] else 1)
-        peak *= _share(rows, half.dot_rows) * _share(columns, half.dot_columns) * _share(depth, half.dot_depth)
+        peak *= share(rows, half.dot_rows) * share(columns, half.dot_columns) * share(depth, half.dot_depth)
         seconds += first[2] * first[0].nbytes / speeds.weight_first
         seconds += second[2] * second[0].nbytes / self._weight_speed(batch, rows, second_by_depth)
-        flops = 2 * batch * rows * depth * (1 if columns == 1 else _rounded_up(columns, self.profile.dot_tile))
+        flops = 2 * batch * rows * depth * (1 if columns == 1 else rounded_up(columns, self.profile.dot_tile))
         traffic = sum(self.moving(x.nbytes) for x, _, is_weight in (first, second) if not is_weight)
         # A first operand's weights are read while the product runs, but no faster than for a single row.
         traffic += first[2] * first[0].nbytes / speeds.one_row
@@ -106,9 +106,9 @@ class Kernels:
         if op.kernel_layout[:2] != (last, last - 1):
             seconds += self.copying(kernel.nbytes)
         features = max(1, static(result.shape)[op.layout[1]])
-        share = _share(result.size // features, half.conv_rows) * _share(kernel.size // features, half.conv_depth)
+        filled = share(result.size // features, half.conv_rows) * share(kernel.size // features, half.conv_depth)
         peaks = self.profile.flops_per_second
-        peak = peaks.conv * share * _share(features, half.conv_columns)
+        peak = peaks.conv * filled * share(features, half.conv_columns)
         if op.groups > 1:
             peak = min(peak, peaks.grouped_conv * max(1, features // op.groups))
         return seconds + self._roofline(op.flops(result, x, kernel), peak, result, self.moving(x.nbytes))

@@ -1,0 +1,163 @@
+"""The time of Eaves's own kernels."""
+
+import math
+from dataclasses import dataclass, replace
+
+from egraph.cost.profile import Profile
+from egraph.cost.xla_library import rounded_up, share
+from tensor_ir.dims import static
+from tensor_ir.ops.composite import Softmax
+from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
+from tensor_ir.ops.kernels.integer import ByteKernel
+from tensor_ir.ops.kernels.matmul import (
+    BottleneckKernel,
+    ConvKernel,
+    DepthwiseKernel,
+    GatherKernel,
+    MatmulKernel,
+    WinogradKernel,
+)
+from tensor_ir.ops.kernels.packing import PANEL
+from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
+from tensor_ir.ops.movement import Transpose
+from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.window import Pool, Sweep
+from tensor_ir.types import TensorType
+
+_BLOCK_COLUMNS = 64
+_FEW_QUERIES = 2
+_PIXELS = 7
+"""These three are the kernels' own."""
+_CHEAP_ACTIVATIONS = ("", "clip", "hard_swish", "leaky_relu")
+
+
+def _overlapped(arithmetic: float, traffic: float) -> float:
+    """Prefetching hides most of the shorter."""
+    return math.hypot(arithmetic, traffic)
+
+
+def _rows(x: TensorType) -> int:
+    return math.prod(static(x.shape[:-1]))
+
+
+def _width(x: TensorType) -> int:
+    return static(x.shape)[-1]
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Seconds of arithmetic, and of reading weights."""
+
+    arithmetic: float
+    weights: float = 0
+
+
+class OwnKernels:
+    def __init__(self, profile: Profile) -> None:
+        self._figures = profile.kernels
+
+    def seconds(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> float:
+        figures, work = self._figures, self._work(op, result, operands)
+        activations = [result, *(operands[:1] if isinstance(op, KernelWithEpilogue) else operands)]
+        activations += [result] * (isinstance(op, KernelWithEpilogue) and bool(op.epilogue.join))
+        traffic = 2 * self._moving(result) if isinstance(op, GatherKernel) else sum(map(self._moving, activations))
+        seconds = _overlapped(work.arithmetic, work.weights + traffic)
+        return figures.call_seconds + seconds + figures.launch_seconds * seconds / (seconds + figures.launch_seconds)
+
+    def _moving(self, x: TensorType) -> float:
+        figures = self._figures
+        cached = figures.cache_bytes / (figures.cache_bytes + x.nbytes)
+        return x.nbytes * (cached / figures.cache_bytes_per_second + (1 - cached) / figures.bytes_per_second)
+
+    def _work(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> _Work:
+        work = self._core(op, result, operands)
+        if not isinstance(op, KernelWithEpilogue) or op.epilogue.activation in _CHEAP_ACTIVATIONS:
+            return work
+        return replace(work, arithmetic=work.arithmetic + result.size / self._figures.activations_per_second)
+
+    def _matmul(self, rows: int, depth: int, columns: int, peak: float | None = None) -> float:
+        figures, padded = self._figures, rounded_up(columns, PANEL)
+        peak = (peak or figures.matmul_flops) * share(depth, figures.half_peak_depth)
+        peak *= share(min(padded, _BLOCK_COLUMNS), figures.half_peak_columns) * share(rows, figures.half_peak_rows)
+        return 2 * rows * depth * padded / peak
+
+    def _core(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> _Work:
+        figures, x = self._figures, operands[0]
+        match op:
+            case MatmulKernel() | ConvKernel():
+                groups, packed = op.groups if isinstance(op, ConvKernel) else 1, operands[1]
+                seconds = groups * self._matmul(_rows(result), static(packed.shape)[1], op.columns)
+                taps = math.prod(sweep.size for sweep in op.sweeps) if isinstance(op, ConvKernel) else 0
+                seconds += _rows(result) * taps / figures.taps_per_second
+                return _Work(seconds, packed.nbytes / figures.weight_bytes_per_second)
+            case ByteKernel():
+                depth = math.prod(sweep.size for sweep in op.sweeps) * _width(x) // op.groups
+                peak = figures.small_byte_flops if op.small else figures.byte_flops
+                seconds = op.groups * self._matmul(_rows(result), depth, op.columns, peak)
+                return _Work(seconds, operands[2].nbytes / figures.weight_bytes_per_second)
+            case WinogradKernel():
+                batch, *lengths, _ = static(result.shape)
+                tiles = batch * math.prod(-(-length // op.tile) for length in lengths)
+                seconds = self._matmul(tiles, _width(x), op.columns, figures.winograd_flops)
+                seconds += tiles * sum(rounded_up(_width(y), PANEL) for y in (x, result)) / figures.points_per_second
+                return _Work(op.points * seconds, operands[1].nbytes / figures.winograd_bytes_per_second)
+            case DepthwiseKernel():
+                return _Work(self._depthwise(op.sweeps, result))
+            case BottleneckKernel():
+                return self._bottleneck(op, operands)
+            case AttentionKernel():
+                return _Work(self._attention(x, operands[2]))
+            case NormKernel() | GroupNormKernel() | PlainKernel(op=Softmax()):
+                seconds = x.size / figures.norm_elements_per_second + _rows(x) / figures.rows_per_second
+                return _Work(seconds + isinstance(op, PlainKernel) * x.size / figures.activations_per_second)
+            case PlainKernel(op=Pool(sweeps=sweeps)):
+                taps = math.prod(min(sweep.size, dim) for sweep, dim in zip(sweeps, static(x.shape), strict=True))
+                seconds = taps * rounded_up(_width(x), PANEL) / figures.reduced_per_second + 1 / figures.rows_per_second
+                return _Work(_rows(result) * seconds)
+            case PlainKernel(op=Reduce(axes=axes)):
+                inner = math.prod(static(x.shape[axes[-1] + 1 :]))
+                if inner == 1:
+                    return _Work(x.size / figures.reduced_per_second + result.size / figures.rows_per_second)
+                return _Work(x.size / max(inner, 1) * rounded_up(inner, PANEL) / figures.reduced_per_second)
+            case PlainKernel(op=Transpose(perm)):
+                wide = [axis for axis in perm if x.shape[axis] != 1] or [0]
+                sides = static(x.shape[axis] for axis in {max(wide), wide[-1]})
+                filled = math.prod(max(side, 1) / rounded_up(max(side, 1), PANEL) for side in sides)
+                speed = figures.transposed_per_second if len(sides) == 2 else figures.reduced_per_second
+                return _Work(x.size / filled / speed)
+            case PlainKernel():
+                return _Work(sum(_rows(each) for each in operands) / figures.taps_per_second)
+        return _Work(0)
+
+    def _depthwise(self, sweeps: tuple[Sweep, ...], result: TensorType) -> float:
+        figures, (*outer, length, channels) = self._figures, static(result.shape)
+        last = sweeps[-1]
+        slides = last.dilation == 1 and (last.size, last.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+        taps = math.prod(sweep.size for sweep in sweeps) * (1 if slides else 2)
+        size = math.prod(outer) * rounded_up(length, _PIXELS) * rounded_up(channels, PANEL)
+        return 2 * size * taps / (figures.depthwise_flops * share(taps, figures.half_peak_taps))
+
+    def _bottleneck(self, op: BottleneckKernel, operands: list[TensorType]) -> _Work:
+        x, rest, arithmetic, weights = operands[0], operands[1:], 0.0, 0.0
+        for stage in op.stages:
+            count = 1 + stage.epilogue.arity
+            result = stage.infer(x, *rest[:count])
+            work = self._work(stage, result, [x, *rest[:count]])
+            slowdown = 1.0
+            if isinstance(stage, MatmulKernel):
+                # It multiplies one line at a time, and each band of lines widens those at its edges again.
+                _, height, width, _ = static(x.shape)
+                slowdown = 1 / share(width, self._figures.half_peak_line)
+                slowdown /= share(height, op.depthwise.sweeps[0].size - 1) if stage is op.widen else 1
+            arithmetic, weights = arithmetic + slowdown * work.arithmetic, weights + 2 * work.weights
+            x, rest = result, rest[count:]
+        return _Work(arithmetic + weights)
+
+    def _attention(self, q: TensorType, v: TensorType) -> float:
+        figures, (*heads, queries, depth), (keys, width) = self._figures, static(q.shape), static(v.shape[-2:])
+        seconds = queries * (rounded_up(keys, PANEL) / figures.scores_per_second + 1 / figures.rows_per_second)
+        seconds += keys * (depth + width) / figures.transposed_per_second
+        if queries > _FEW_QUERIES:
+            seconds += self._matmul(queries, depth, keys) + self._matmul(queries, keys, width)
+        return math.prod(heads) * seconds

@@ -1,0 +1,100 @@
+"""Norms, and the ops that XLA runs far below the speed of memory, become kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from egraph.rules.kernels.family import FAMILY, with_channels_last
+from egraph.rules.shapes import inverse, permute
+from egraph.sketch import Sketch
+from tensor_ir import build
+from tensor_ir.dims import at_most, is_static, product, static
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Node
+from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
+from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
+from tensor_ir.ops.movement import Concat, Transpose, moves_only_units
+from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.window import Pool, Sweep, channels_first, channels_last
+from tensor_ir.types import FLOAT32, FLOAT64
+
+_FEW_ELEMENTS = 4096
+"""XLA moves so few in less time than a call takes, and offering a kernel for them would only widen the search."""
+
+
+def _moved_last(x: Node, axes: Sequence[int]) -> tuple[Node, tuple[int, ...]]:
+    """With those axes last, and the permutation that undoes that."""
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    return build.transpose(x, order), inverse(order)
+
+
+@FAMILY.rule(
+    "(layer_norm|rms_norm|softmax:op x)",
+    exact=False,
+    fires=lambda s: build.apply(LayerNorm((0, 2), 1e-5), s.x("2 a 3")),
+    holds_back=lambda s: build.apply(RmsNorm((1,), 1e-5), s.x("a 3", FLOAT64)),
+)
+def norm_kernel(op: LayerNorm | RmsNorm | Softmax, x: Node) -> Node | None:
+    """norm(x) = a kernel that makes all its passes over a row while that is in cache, and likewise softmax"""
+    if x.dtype != FLOAT32 or not op.axes:
+        return None
+    moved, back = _moved_last(x, op.axes)
+    kept = x.rank - len(op.axes)
+    rows = build.reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:])))
+    kernel = PlainKernel(Softmax((kept,))) if isinstance(op, Softmax) else NormKernel(type(op) is LayerNorm, op.epsilon)
+    return build.transpose(build.reshape(Node(kernel, [rows]), moved.shape), back)
+
+
+def _group_norm(s: Sketch, shape: str) -> Node:
+    grouped = s.reshape(s.x("2 6 3 5"), shape)
+    return s.reshape(build.apply(LayerNorm((2,), 1e-5), grouped), "2 6 3 5")
+
+
+@FAMILY.rule(
+    "(reshape grouped@(layer_norm:op (reshape x)))",
+    "grouped@(layer_norm:op x)",
+    exact=False,
+    fires=lambda s: _group_norm(s, "2 3 30"),
+    holds_back=lambda s: _group_norm(s, "2 5 18"),
+)
+def group_norm_kernel(root: Node, op: LayerNorm, grouped: Node, x: Node) -> Node | None:
+    """group_norm(x) = a kernel on x with its channels last, and likewise the instance norm"""
+    if x.dtype != FLOAT32 or x.rank < 4 or root.shape != x.shape or op.axes != tuple(range(2, grouped.rank)):
+        return None
+    if grouped.shape[0] != x.shape[0] or not op.axes or not is_static((grouped.shape[1], x.shape[1])):
+        return None
+    groups, channels = static((grouped.shape[1], x.shape[1]))
+    if not groups or channels % groups:
+        return None
+    kernel = GroupNormKernel(groups, op.epsilon)
+    return with_channels_last(x, channels_first(x.rank), lambda image: Node(kernel, [image]))
+
+
+@FAMILY.rule(
+    "(pool:op x)",
+    exact=False,
+    fires=lambda s: build.apply(Pool("mean_inside", (Sweep(), Sweep(), Sweep(3, 2, 1, 2))), s.x("b c 5")),
+    holds_back=lambda s: build.apply(Pool("max", (Sweep(2), Sweep(), Sweep(3))), s.x("2 c 5")),
+)
+def pool_kernel(op: Pool, x: Node) -> Node | None:
+    """pool(x) = a kernel on x with its channels last, which visits only the taps that lie inside x"""
+    if x.rank < 3:
+        return None
+    layout = channels_last(x.rank) if op.sweeps[-1] == Sweep() else channels_first(x.rank)
+    kernel = PlainKernel(replace(op, sweeps=permute(op.sweeps, permute(layout, inverse(channels_last(x.rank))))))
+    return with_channels_last(x, layout, lambda image: Node(kernel, [image])) if kernel.runs(x.tensor) else None
+
+
+@FAMILY.rule(
+    "(reduce|transpose|concat:op *operands)",
+    exact=False,
+    fires=lambda s: build.reduce("mean", build.transpose(s.x("2 3 800"), (0, 2, 1)), [1]),
+    holds_back=lambda s: build.reduce("sum", s.x("2 3 800"), [0, 2]),
+)
+def memory_kernel(root: Node, op: Reduce | Transpose | Concat, operands: Sequence[Node]) -> Node | None:
+    """reduce(x), transpose(x) and concat(x, y) = kernels that run at the speed of memory"""
+    x, kernel = operands[0], PlainKernel(op)
+    if all(at_most(product(each.shape), _FEW_ELEMENTS) for each in (root, x)) or not kernel.runs(x.tensor):
+        return None
+    if isinstance(op, Transpose) and (moves_only_units(op.perm, x.shape) or compact_weight(x) is not None):
+        return None
+    return Node(kernel, operands)

@@ -1,0 +1,157 @@
+"""The arguments of each kernel's call, in the order in which its function in src/ reads them. It imports no JAX."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lowering.kernels.views import View, common_stack, joined, view_of
+from tensor_ir.dims import static
+from tensor_ir.graph import Node
+from tensor_ir.ops.composite import Softmax
+from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
+from tensor_ir.ops.kernels.integer import ByteKernel
+from tensor_ir.ops.kernels.matmul import (
+    MAX_SWEEPS,
+    BottleneckKernel,
+    ConvKernel,
+    DepthwiseKernel,
+    GatherKernel,
+    MatmulKernel,
+    WinogradKernel,
+)
+from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
+from tensor_ir.ops.movement import Concat, Transpose
+from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.window import Pool, Sweep
+
+REDUCERS = ("sum", "mean", "mean_inside", "max", "min")
+_MAX_STACK_RANK = 16
+_MAX_WINDOW_SETTING = 1 << 31
+
+
+@dataclass
+class KernelCall:
+    kernel: str
+    operands: Sequence[Node]
+    sizes: list[int]
+    numbers: list[float] = field(default_factory=list)
+
+    def add_epilogue(self, epilogue: Epilogue) -> None:
+        activation = list(ACTIVATIONS).index(epilogue.activation)
+        self.sizes += [epilogue.scale, epilogue.bias, JOINS.index(epilogue.join), activation]
+        self.numbers += [epilogue.alpha, epilogue.beta]
+
+
+def kernel_call(node: Node) -> KernelCall | None:
+    """For a kernel's node with no symbols. None where its expansion must run instead, as for empty tensors."""
+    if any(0 in each.shape for each in (node, *node.inputs)):
+        return None
+    try:
+        call = _call(node)
+    except OverflowError:
+        return None
+    if call and isinstance(node.op, KernelWithEpilogue):
+        call.add_epilogue(node.op.epilogue)
+    return call
+
+
+def _call(node: Node) -> KernelCall | None:
+    op, operands = node.op, node.inputs
+    shape = static(operands[0].shape)
+    match op:
+        case MatmulKernel():
+            return KernelCall("conv", operands, [*_windows(shape, ()), 1, op.columns])
+        case ConvKernel():
+            return KernelCall("conv", operands, [*_windows(shape, op.sweeps), op.groups, op.columns])
+        case ByteKernel():
+            has_zeros = operands[3].shape[0] == 3
+            sizes = [*_windows(shape, op.sweeps), op.groups, op.columns, op.small, has_zeros]
+            return KernelCall("byte_conv", operands, sizes)
+        case WinogradKernel():
+            return KernelCall("winograd", operands, [*_windows(shape, op.sweeps), op.tile, op.columns])
+        case DepthwiseKernel():
+            return KernelCall("depthwise", operands, _windows(shape, op.sweeps))
+        case BottleneckKernel():
+            return _bottleneck(op, operands, shape)
+        case GatherKernel():
+            return KernelCall("gather", operands, [operands[1].tensor.size, shape[1], op.columns])
+        case AttentionKernel():
+            return _attention(op, node)
+        case NormKernel():
+            return KernelCall("row_norm", operands, [math.prod(shape[:-1]), shape[-1], op.centred], [op.epsilon])
+        case GroupNormKernel():
+            sizes = [shape[0], math.prod(shape[1:-1]), op.groups, shape[-1] // op.groups]
+            return KernelCall("group_norm", operands, sizes, [op.epsilon])
+        case PlainKernel(op=Softmax()):
+            return KernelCall("softmax", operands, [math.prod(shape[:-1]), shape[-1]])
+        case PlainKernel(op=Pool(reducer, sweeps)):
+            return KernelCall("pool", operands, [REDUCERS.index(reducer), *_windows(shape, sweeps[1:-1])])
+        case PlainKernel(op=Reduce(reducer, axes)):
+            parts = shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]
+            return KernelCall("reduce", operands, [REDUCERS.index(reducer), *map(math.prod, parts)])
+        case PlainKernel(op=Concat(axis)):
+            widths = [math.prod(static(each.shape[axis:])) for each in operands]
+            return KernelCall("concat", operands, [math.prod(shape[:axis]), len(widths), *widths])
+        case PlainKernel(op=Transpose(perm)):
+            return _copy(view_of(operands[0]).transposed(perm))
+    raise NotImplementedError(f"no call of {op.name}")
+
+
+def _windows(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[int]:
+    count = len(sweeps)
+    sizes = [math.prod(shape[: -1 - count])]
+    lengths = (*[1] * (MAX_SWEEPS - count), *shape[-1 - count : -1])
+    for sweep, length in zip((*[Sweep()] * (MAX_SWEEPS - count), *sweeps), lengths, strict=True):
+        sizes += static((length, sweep.positions(length), sweep.size, sweep.stride, sweep.low, sweep.dilation))
+    if max(sizes[1:]) > _MAX_WINDOW_SETTING:
+        raise OverflowError
+    return [*sizes, shape[-1]]
+
+
+def _bottleneck(op: BottleneckKernel, operands: Sequence[Node], shape: Sequence[int]) -> KernelCall:
+    wide = op.widen.columns if op.widen else shape[-1]
+    sizes = [*_windows((*shape[:-1], wide), op.depthwise.sweeps), bool(op.widen), bool(op.project)]
+    call = KernelCall("bottleneck", operands, sizes + [shape[-1]] * bool(op.widen))
+    call.sizes += [op.project.columns] if op.project else []
+    for stage in op.stages[:-1]:
+        call.add_epilogue(stage.epilogue)
+    return call
+
+
+def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
+    q, k, v = (static(x.shape) for x in node.inputs[:3])
+    heads, rank = q[:-2], len(q)
+    shapes = [q, (*heads, *k[-2:]), (*heads, *v[-2:]), (*q[:-1], k[-2])]
+    result = View.whole(node).transposed(sorted(range(rank), key=op.perm.__getitem__))
+
+    def views(look_through: bool) -> Iterator[View]:
+        for position, (x, shape) in enumerate(zip(node.inputs, shapes, strict=False)):
+            view = view_of(x)
+            fits = max(map(len, view.axes[-2:])) <= 1 and (position == 3 or not view.axes[-1] or view.stride(-1) == 1)
+            yield (view if look_through and fits else View.whole(x)).stretched(shape)
+
+    for look_through in (True, False):
+        first, second, third, *mask = views(look_through)
+        every = [first, second, third, result, *mask]
+        if (stack := common_stack(every, rank - 2)) and len(stack[0]) <= _MAX_STACK_RANK:
+            places = [[x.offset, *own, x.stride(-2), x.stride(-1)] for x, own in zip(every, stack[1], strict=True)]
+            masking = len(mask) + (op.fill is not None)
+            sizes = [len(stack[0]), *stack[0], q[-2], k[-2], q[-1], v[-1], *(n for each in places[:4] for n in each)]
+            sizes += [op.guarded, masking, *(places[4] if mask else ())]
+            return KernelCall("attention", [x.base for x in (*every[:3], *mask)], sizes, [op.scale, op.fill or 0])
+    return None
+
+
+def _copy(view: View) -> KernelCall | None:
+    runs = list(joined(run for axis in view.axes for run in axis))
+    runs = [(1, 1)] * (2 - len(runs)) + runs
+    # The kernel works on matrices. Their columns are adjacent in the result, and their rows in the input if any are.
+    placed = [(count, stride, math.prod(n for n, _ in runs[at + 1 :])) for at, (count, stride) in enumerate(runs)]
+    columns = placed.pop()
+    rows = next((run for run in placed if run[1] == 1 and columns[1] != 1), placed[-1])
+    placed.remove(rows)
+    if len(placed) > _MAX_STACK_RANK:
+        return None
+    counts, source, target = zip(*placed, rows, columns, strict=True)
+    return KernelCall("copy", [view.base], [len(placed), *counts, view.offset, *source, 0, *target])

@@ -1,0 +1,43 @@
+"""Finding the kernels' library for this processor. It imports no JAX."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import cache
+
+from lowering.kernels.build import INSTRUCTION_SETS
+from lowering.processor import cpu_features
+from tensor_ir.errors import InvalidOptionError
+
+_SETTING = "EAVES_KERNELS"
+
+
+@dataclass(frozen=True)
+class Library:
+    instruction_set: str
+    functions: ctypes.CDLL
+
+
+@dataclass(frozen=True)
+class Missing:
+    reason: str
+
+
+@cache
+def find_library() -> Library | Missing:
+    """That of the fastest instruction set, unless `EAVES_KERNELS` names another, or is `none`."""
+    names, chosen = [each.name for each in INSTRUCTION_SETS], os.environ.get(_SETTING)
+    if chosen and chosen not in (*names, "none"):
+        raise InvalidOptionError(f"{_SETTING} is one of {', '.join(names)} and none, not {chosen!r}")
+    features = set(cpu_features().split())
+    usable = (
+        each for each in INSTRUCTION_SETS if features.issuperset(each.features) and chosen in (None, "", each.name)
+    )
+    if (best := next(usable, None)) is None:
+        return Missing(f"{_SETTING} is {chosen!r}" if chosen else "this processor has neither AVX2 nor NEON")
+    if not best.library.exists():
+        return Missing("they were not built when Eaves was installed. Install it again with a C++17 compiler at hand")
+    try:
+        return Library(best.name, ctypes.CDLL(str(best.library)))
+    except OSError as error:
+        return Missing(f"their library does not load: {error}")

@@ -1,0 +1,238 @@
+// softmax(mask(scale * q k)) v, a block of queries and keys at a time, with a running maximum and sum.
+#include "gemm.h"
+#include "view.h"
+
+namespace eaves {
+namespace {
+
+// In the order of `_attention` in ../calls.py.
+enum class Masking { kNone, kAdded, kKept, kLast = kKept };
+
+constexpr Index kQueryBlock = 8 * kTileRows;
+constexpr Index kKeyBlock = 384;
+// With no more queries than this, packing the keys and the values takes longer than it saves.
+constexpr Index kFewQueries = 2;
+
+struct Operand {
+  View view;
+  const float* data = nullptr;
+
+  Operand(Call& call, const Stack& stack, Index rows, Index columns)
+      : view(call, stack, rows, columns, call.next_input()), data(call.input(call.next_input().count)) {
+    require(view.column_stride == 1, "the features of a head must be adjacent");
+  }
+};
+
+class Attention {
+ public:
+  explicit Attention(Call& call)
+      : heads_(call),
+        queries_(call.size(1)),
+        keys_(call.size(1)),
+        depth_(call.size(1)),
+        width_(call.size(1)),
+        q_(call, heads_, queries_, depth_),
+        k_(call, heads_, keys_, depth_),
+        v_(call, heads_, keys_, width_),
+        result_(call.output(product({heads_.count(), queries_, width_}))),
+        result_view_(call, heads_, queries_, width_, call.result()),
+        guarded_(call.flag()),
+        masking_(call.choice<Masking>()),
+        scale_(call.number()),
+        fill_(call.number()) {
+    require(result_view_.column_stride == 1, "the features of a head must be adjacent");
+    product({round_up(keys_, kKeyBlock), depth_ + width_ + kPanel});
+    if (masking_ == Masking::kNone) return;
+    mask_view_ = View(call, heads_, queries_, keys_, call.next_input());
+    mask_ = call.input<void>(call.next_input().count, masking_ == Masking::kAdded ? DType::kFloat32 : DType::kBool);
+  }
+
+  void run(const Threads& threads) const {
+    // A task packs its head's keys and values, so heads are cut only where they are too few to share out evenly.
+    const Index wanted = threads.count() == 1 ? 1 : ceil_div(6 * threads.count(), heads_.count());
+    const Index parts = std::min(wanted, ceil_div(queries_, 2 * kQueryBlock));
+    threads.in_runs(heads_.count() * parts, queries_ / parts * keys_ + keys_ * depth_, [&](Index begin, Index end) {
+      for (Index task = begin; task < end; task++) {
+        const Index part = task % parts;
+        attend(task / parts, Threads::share(queries_, parts, part), Threads::share(queries_, parts, part + 1));
+      }
+    });
+  }
+
+ private:
+  void attend(Index head, Index begin, Index end) const {
+    const bool packs = queries_ > kFewQueries;
+    const float *q = q_.data + q_.view.start(head), *k = k_.data + k_.view.start(head);
+    const float* v = v_.data + v_.view.start(head);
+    const Index mask_start = mask_ != nullptr ? mask_view_.start(head) : 0;
+    const Index padded_width = round_up(width_, kPanel);
+    const Index score_stride = round_up(std::min(keys_, kKeyBlock), kPanel) | kPanel;
+    const Scratch<> packed_k(packs ? round_up(keys_, kPanel) * depth_ : 0), packed_v(packs ? keys_ * padded_width : 0);
+    if (packs) pack(k, v, packed_k.data(), packed_v.data());
+    const Index blocks = ceil_div(end - begin, kQueryBlock), most = ceil_div(end - begin, blocks);
+    const Scratch<> scores(most * score_stride, 0), mixed(most * padded_width);
+    for (Index first = begin; first < end; first += most) {
+      const Index rows = std::min(most, end - first);
+      Softmax softmax[kQueryBlock];
+      for (Index key = 0; key < keys_; key += kKeyBlock) {
+        const Index count = std::min(kKeyBlock, keys_ - key);
+        const Rows block{rows, depth_, q + first * q_.view.row_stride, q_.view.row_stride};
+        if (packs) {
+          gemm(block, Panels::of(&packed_k[key * depth_], depth_), count, scores.data(), score_stride);
+        } else {
+          score_in_place(block, k + key * k_.view.row_stride, count, scores.data(), score_stride);
+        }
+        for (Index row = 0; row < rows; row++) {
+          const Index mask_row = mask_start + (first + row) * mask_view_.row_stride + key * mask_view_.column_stride;
+          softmax[row].raise_top(mask(&scores[row * score_stride], count, mask_row));
+        }
+        for (Index row = 0; row < rows; row++) {
+          softmax[row].exponentiate(&scores[row * score_stride], count, &mixed[row * padded_width],
+                                    key > 0 ? padded_width : 0);
+        }
+        const Rows weights{rows, count, scores.data(), score_stride};
+        if (packs) {
+          gemm(weights, Panels::of(&packed_v[key * kPanel], keys_), width_, mixed.data(), padded_width, key > 0);
+        } else {
+          if (key == 0) std::fill_n(mixed.data(), rows * padded_width, 0);
+          mix_in_place(weights, v + key * v_.view.row_stride, mixed.data(), padded_width);
+        }
+      }
+      float* to = result_ + result_view_.start(head) + first * result_view_.row_stride;
+      for (Index row = 0; row < rows; row++) {
+        const Vec total = softmax[row].total(), factor = 1.F / total;
+        const bool zeros = guarded_ && total[0] != total[0];
+        each_vector(width_, [&](Index i, auto lanes) EAVES_LAMBDA {
+          const Vec x = zeros ? Vec{} : load(&mixed[row * padded_width + i]) * factor;
+          store(to + row * result_view_.row_stride + i, x, lanes);
+        });
+      }
+    }
+  }
+
+  // One query's softmax over the keys that it has seen so far.
+  class Softmax {
+   public:
+    void raise_top(Vec tops) {
+      old_top_ = top_;
+      top_ = across(at_least(tops, splat(top_)), [](Vec a, Vec b) EAVES_LAMBDA { return at_least(a, b); })[0];
+    }
+
+    // Turns the scores into weights, and brings the first `width` of what was mixed so far to the same scale.
+    void exponentiate(float* scores, Index count, float* mixed, Index width) {
+      // While every key is hidden, later ones may still be seen.
+      const Vec top = splat(top_ == -kInfinity ? 0 : top_);
+      Vec sum{};
+      if (width > 0) {
+        const Vec shrink = exp2((old_top_ - top) * kLog2E);
+        for (Index i = 0; i < width; i += kLanes) store(mixed + i, load(mixed + i) * shrink);
+        sum = sum_ * shrink;
+      }
+      for (Index i = 0; i < count; i += kLanes) {
+        const Vec weight = exp2((load(scores + i) - top) * kLog2E);
+        store(scores + i, weight);
+        sum += weight;
+      }
+      sum_ = sum;
+    }
+
+    [[nodiscard]] Vec total() const { return sum_across(sum_) + (top_ - top_); }
+
+   private:
+    Vec sum_;
+    float top_ = -kInfinity, old_top_;
+  };
+
+  // Scales and masks a row of scores, hides the rest of its last vector, and gives the largest of each lane.
+  Vec mask(float* scores, Index count, Index start) const {
+    const Vec scale = splat(scale_);
+    Vec top = splat(-kInfinity);
+    const auto each = [&](auto masked) EAVES_LAMBDA {
+      each_vector(count, [&](Index i, auto lanes) EAVES_LAMBDA {
+        const Vec x = padded(masked(load(scores + i) * scale, i, lanes), lanes, -kInfinity);
+        store(scores + i, x);
+        top = at_least(top, x);
+      });
+    };
+    const Index step = mask_view_.column_stride;
+    if (masking_ == Masking::kNone) {
+      each([](Vec x, Index /*i*/, auto /*lanes*/) EAVES_LAMBDA { return x; });
+    } else if (masking_ == Masking::kAdded) {
+      float gathered[kKeyBlock];
+      const float* terms = adjacent(static_cast<const float*>(mask_) + start, step, count, gathered);
+      each([&](Vec x, Index i, auto lanes) EAVES_LAMBDA { return x + load(terms + i, lanes); });
+    } else {
+      uint8_t gathered[kKeyBlock];
+      const uint8_t* kept = adjacent(static_cast<const uint8_t*>(mask_) + start, step, count, gathered);
+      const Vec fill = splat(fill_);
+      each([&](Vec x, Index i, auto lanes) EAVES_LAMBDA { return load(kept + i, lanes) != 0 ? x : fill; });
+    }
+    return top;
+  }
+
+  template <class T>
+  static const T* adjacent(const T* from, Index step, Index count, T* space) {
+    if (step == 1) return from;
+    for (Index i = 0; i < count; i++) space[i] = from[i * step];
+    return space;
+  }
+
+  void pack(const float* k, const float* v, float* packed_k, float* packed_v) const {
+    const Index k_stride = k_.view.row_stride, v_stride = v_.view.row_stride;
+    for (Index key = 0; key < round_up(keys_, kPanel); key += kLanes) {
+      float* panel = packed_k + key / kPanel * kPanel * depth_ + key % kPanel;
+      const Index rows = std::clamp<Index>(keys_ - key, 0, kLanes);
+      for (Index i = 0; i < depth_; i += kLanes) {
+        transpose(rows > 0 ? k + key * k_stride + i : k, k_stride, rows, std::min<Index>(kLanes, depth_ - i),
+                  panel + i * kPanel, kPanel, kLanes);
+      }
+    }
+    for (Index key = 0; key < keys_; key++) {
+      const auto place = [&](Index i) { return packed_v + (i / kPanel * keys_ + key) * kPanel + i % kPanel; };
+      each_vector(width_,
+                  [&](Index i, auto lanes) EAVES_LAMBDA { store(place(i), load(v + key * v_stride + i, lanes)); });
+      for (Index i = round_up(width_, kLanes); i % kPanel != 0; i += kLanes) store(place(i), Vec{});
+    }
+  }
+
+  void score_in_place(const Rows& q, const float* k, Index count, float* scores, Index score_stride) const {
+    for (Index key = 0; key < count; key++) {
+      for (Index row = 0; row < q.count; row++) {
+        Vec sum{};
+        each_vector(depth_, [&](Index i, auto lanes) EAVES_LAMBDA {
+          sum += load(q.first + row * q.stride + i, lanes) * load(k + key * k_.view.row_stride + i, lanes);
+        });
+        scores[row * score_stride + key] = sum_across(sum)[0];
+      }
+    }
+  }
+
+  void mix_in_place(const Rows& weights, const float* v, float* mixed, Index mixed_stride) const {
+    for (Index key = 0; key < weights.length; key++) {
+      for (Index row = 0; row < weights.count; row++) {
+        const Vec weight = splat(weights.first[row * weights.stride + key]);
+        float* sums = mixed + row * mixed_stride;
+        each_vector(width_, [&](Index i, auto lanes) EAVES_LAMBDA {
+          store(sums + i, load(sums + i) + weight * load(v + key * v_.view.row_stride + i, lanes));
+        });
+      }
+    }
+  }
+
+  Stack heads_;
+  Index queries_, keys_, depth_, width_;
+  Operand q_, k_, v_;
+  float* result_;
+  View result_view_;
+  bool guarded_;
+  Masking masking_;
+  float scale_, fill_;
+  View mask_view_;
+  const void* mask_ = nullptr;
+};
+
+}  // namespace
+
+void attention(Call& call) { Attention(call).run(call.threads()); }
+
+}  // namespace eaves

@@ -1,0 +1,285 @@
+// Convolutions and matmuls of 8-bit values, summed exactly in 32 bits.
+#include <array>
+
+#include "gemm.h"
+#include "window.h"
+
+#if defined(EAVES_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace eaves {
+namespace {
+
+// Weights lie as (panel, depth / kQuad, kPanel, kQuad), so that each lane of a vector holds four steps of one column.
+constexpr Index kQuad = 4;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kRows = kRegisters == 32 && kLanes > 4 ? 6 : 4;
+constexpr int kPanels = kLanes == 16 ? 4 : 1;
+
+// Each way to multiply has `add(sum, x, w)`, which adds the dot products of the lanes' bytes. Those of w are signed.
+#if defined(EAVES_NEON)
+constexpr bool kSignedRows = true;
+
+struct Exact {
+  static constexpr int kSteps = 1;
+  static EAVES_INLINE BitVec weights(BitVec w, int /*step*/) { return w; }
+  static EAVES_INLINE void add(BitVec& sum, BitVec x, BitVec w) {
+    const auto a = bits_as<int8x16_t>(x), b = bits_as<int8x16_t>(w);
+    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
+    sum += bits_as<BitVec>(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
+  }
+};
+using Paired = Exact;
+
+struct Fused : Exact {
+  static bool exists() {
+#if defined(__linux__)
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+    return true;
+#endif
+  }
+  static EAVES_INLINE void add(BitVec& sum, BitVec x, BitVec w) {
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(x), "w"(w));
+  }
+};
+#else
+constexpr bool kSignedRows = false;
+
+// The sums of the products of neighbouring 16-bit values.
+EAVES_INLINE BitVec pair_products(BitVec a, BitVec b) {
+#if defined(EAVES_AVX512)
+  return bits_as<BitVec>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+#elif defined(EAVES_AVX2)
+  return bits_as<BitVec>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
+#else
+  const auto half = [](BitVec x, int shift) { return bits_as<BitVec>(bits_as<IntVec>(x << shift) >> 16); };
+  return half(a, 16) * half(b, 16) + half(a, 0) * half(b, 0);
+#endif
+}
+
+// In place, for the same reason as `accumulate`.
+EAVES_INLINE void add_to(BitVec& sum, BitVec x) {
+#if defined(EAVES_X86)
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x));
+#else
+  sum += x;
+#endif
+}
+
+// Widens to 16 bits: first the even bytes, then the odd ones. The rows are widened as they are packed.
+struct Exact {
+  static constexpr int kSteps = 2;
+  static EAVES_INLINE BitVec weights(BitVec w, int step) {
+    typedef int16_t Shorts __attribute__((vector_size(sizeof(BitVec))));  // NOLINT(modernize-use-using)
+    return bits_as<BitVec>(bits_as<Shorts>(step == 0 ? w << 8 : w) >> 8);
+  }
+  static EAVES_INLINE void add(BitVec& sum, BitVec x, BitVec w) { add_to(sum, pair_products(x, w)); }
+};
+
+#if defined(EAVES_X86)
+// Sums neighbouring products in 16 bits, which saturates unless the weights are small.
+struct Paired {
+  static constexpr int kSteps = 1;
+  static EAVES_INLINE BitVec weights(BitVec w, int /*step*/) { return w; }
+  static EAVES_INLINE void add(BitVec& sum, BitVec x, BitVec w) {
+    BitVec pairs;
+    asm("vpmaddubsw %2, %1, %0\n vpmaddwd %3, %0, %0" : "=&v"(pairs) : "v"(x), "v"(w), "v"(BitVec{} + 0x10001));
+    add_to(sum, pairs);
+  }
+};
+#else
+using Paired = Exact;
+#endif
+
+#if defined(EAVES_AVX512)
+struct Fused : Paired {
+  static bool exists() { return __builtin_cpu_supports("avx512vnni") != 0; }
+  static EAVES_INLINE void add(BitVec& sum, BitVec x, BitVec w) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  }
+};
+#else
+struct Fused : Exact {
+  static bool exists() { return false; }
+};
+#endif
+#endif
+
+struct Tile {
+  const uint8_t* a;
+  Index a_stride;
+  Index quads;
+  const uint8_t* b;
+  uint32_t* sums;
+};
+
+template <class Multiply, int RowCount, int PanelCount>
+void micro_kernel(const Tile& tile) {
+  constexpr int kVectors = PanelCount * kPanelVectors;
+  BitVec sums[RowCount][kVectors] = {};
+  const Index quads = tile.quads, a_stride = tile.a_stride, panel_bytes = quads * kQuad * kPanel;
+  const uint8_t *a = tile.a, *b = tile.b;
+  for (Index quad = 0; quad < quads; quad++, b += kQuad * kPanel) {
+    prefetch_to_l2(address_of(b) + (PanelCount + quad % PanelCount) * panel_bytes);
+    EAVES_UNROLL for (int step = 0; step < Multiply::kSteps; step++, a += kQuad) {
+      BitVec w[kVectors];
+      EAVES_UNROLL for (int j = 0; j < kVectors; j++) {
+        const uint8_t* column = b + j / kPanelVectors * panel_bytes + j % kPanelVectors * sizeof(BitVec);
+        w[j] = Multiply::weights(read<BitVec>(column), step);
+      }
+      EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
+        const BitVec x = BitVec{} + read<uint32_t>(a + i * a_stride);
+        EAVES_UNROLL for (int j = 0; j < kVectors; j++) Multiply::add(sums[i][j], x, w[j]);
+      }
+    }
+  }
+  uint32_t* const to = tile.sums;
+  EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
+    EAVES_UNROLL for (int j = 0; j < kVectors; j++) {
+      const BitVec sum = sums[i][j];
+      std::memcpy(to + i * kBlockColumns + j * kLanes, &sum, sizeof sum);
+    }
+  }
+}
+
+struct MicroKernels {
+  bool widens;
+  // By the number of rows and then of panels, each from 1.
+  std::array<void (*)(const Tile&), static_cast<size_t>(kRows) * kPanels> by_size;
+};
+
+template <class Multiply, int... Number>
+constexpr MicroKernels all_sizes(std::integer_sequence<int, Number...> /*numbers*/) {
+  return {Multiply::kSteps == 2, {micro_kernel<Multiply, Number / kPanels + 1, Number % kPanels + 1>...}};
+}
+
+const MicroKernels& micro_kernels(bool small_weights) {
+  constexpr std::make_integer_sequence<int, kRows * kPanels> kSizes;
+  static constexpr MicroKernels kFused = all_sizes<Fused>(kSizes), kPaired = all_sizes<Paired>(kSizes),
+                                kExact = all_sizes<Exact>(kSizes);
+  return Fused::exists() ? kFused : small_weights ? kPaired : kExact;
+}
+
+// sum((x - p) * (w - q)) = sum(x * w) - p * sum(w) - q * sum(x - p), where p is one number and q one for each column.
+class ByteConv {
+ public:
+  explicit ByteConv(Call& call)
+      : windows_(Windows::read(call)),
+        groups_(call.size(1)),
+        columns_(call.size(1)),
+        channels_(windows_.channels / groups_),
+        depth_(product({windows_.taps(), channels_})),
+        quads_(ceil_div(depth_, kQuad)),
+        padded_columns_(round_up(columns_, kPanel)),
+        kernels_(micro_kernels(call.flag())) {
+    require(channels_ * groups_ == windows_.channels && depth_ > 0, "the groups do not divide the channels");
+    const bool is_signed = call.next_input().dtype == DType::kInt8;
+    const DType dtype = is_signed ? DType::kInt8 : DType::kUint8;
+    flip_ = is_signed == kSignedRows ? 0 : 0x80;
+    image_ = call.input<uint8_t>(windows_.elements(), dtype);
+    zero_ = *call.input<uint8_t>(1, dtype);
+    weights_ = call.input<uint8_t>(product({groups_, padded_columns_, quads_, kQuad}), DType::kInt8);
+    const Index row = groups_ * padded_columns_, rows = call.flag() ? 3 : 2;
+    weight_sums_ = call.input<uint32_t>(rows * row, DType::kInt32);
+    offsets_ = weight_sums_ + row;
+    if (rows == 3) weight_zeros_ = offsets_ + row;
+    sink_ = Sink::result(call, windows_.count(), groups_ * columns_);
+  }
+
+  void run(const Threads& threads) const {
+    const Index blocks = ceil_div(columns_, kBlockColumns);
+    // A task first copies its patches, so it takes all the columns that it can.
+    Partition partition(threads, windows_.count(), groups_ * blocks, depth_);
+    const Index tasks = partition.row_blocks * partition.column_runs;
+    partition.row_blocks = std::max(partition.row_blocks, std::min(tasks, ceil_div(windows_.count(), 8 * kTileRows)));
+    partition.column_runs = std::min(partition.column_runs, ceil_div(std::min(tasks, 4 * threads.count()), partition.row_blocks));
+    partition.each(threads, [&](Index first, Index count, Index block, Index end) {
+      const Index stride = quads_ * kQuad * (kernels_.widens ? 2 : 1);
+      const Scratch<uint8_t> patches(count * stride);
+      const Scratch<uint32_t> row_sums(count);
+      for (Index packed = -1; block < end; block++) {
+        const Index group = block / blocks;
+        if (std::exchange(packed, group) != group) pack(first, count, group, patches.data(), stride, row_sums.data());
+        for (Index row = 0; row < count; row += kRows) {
+          multiply(&patches[row * stride], stride, &row_sums[row], first + row, std::min<Index>(kRows, count - row),
+                   group, block % blocks * kBlockColumns);
+        }
+      }
+    });
+  }
+
+ private:
+  // A byte of the image as the micro-kernel reads it.
+  [[nodiscard]] static int32_t value(uint8_t flipped) { return kSignedRows ? static_cast<int8_t>(flipped) : flipped; }
+
+  void pack(Index first, Index count, Index group, uint8_t* patches, Index stride, uint32_t* row_sums) const {
+    const Sweep& x = windows_.x;
+    const Index channels = channels_, depth = depth_, quads = quads_;
+    const uint8_t flip = flip_, zero = zero_ ^ flip_;
+    // Where they are to be widened, the bytes wait in the second half of their row.
+    uint8_t* const bytes = patches + stride - quads * kQuad;
+    windows_.each_line(first, count, [&](Index row, Index number, Index line, Index position) {
+      for (Index tap = 0; tap < x.size; tap++) {
+        uint8_t* __restrict to = bytes + row * stride + (number * x.size + tap) * channels;
+        const Index place = x.place(position, tap);
+        if (line < 0 || !x.inside(place)) {
+          std::fill_n(to, channels, zero);
+          continue;
+        }
+        const uint8_t* __restrict from = image_ + line + place * windows_.channels + group * channels;
+        for (Index i = 0; i < channels; i++) to[i] = from[i] ^ flip;
+      }
+    });
+    const Scratch<uint32_t> narrow(quads);
+    for (Index row = 0; row < count; row++) {
+      uint8_t* own = bytes + row * stride;
+      std::fill(own + depth, own + quads * kQuad, 0);
+      uint32_t sum = 0;
+      for (Index i = 0; weight_zeros_ != nullptr && i < depth; i++) sum += value(own[i]) - value(zero);
+      row_sums[row] = sum;
+      if (!kernels_.widens) continue;
+      std::memcpy(narrow.data(), own, quads * kQuad);
+      auto* __restrict wide = reinterpret_cast<uint32_t*>(patches + row * stride);
+      const uint32_t* __restrict from = narrow.data();
+      for (Index i = 0; i < quads; i++) wide[2 * i] = from[i] & 0xff00ffU, wide[2 * i + 1] = from[i] >> 8 & 0xff00ffU;
+    }
+  }
+
+  void multiply(const uint8_t* patches, Index stride, const uint32_t* row_sums, Index first, Index rows, Index group,
+                Index column) const {
+    alignas(kCacheLine) uint32_t sums[kRows * kBlockColumns];
+    alignas(kCacheLine) float results[kRows * kBlockColumns];
+    const Index width = std::min(kBlockColumns, columns_ - column), own = group * padded_columns_ + column;
+    for (Index j = 0; j < width; j += kPanels * kPanel) {
+      const Index panels = std::min<Index>(kPanels, ceil_div(width - j, kPanel));
+      const Tile tile{patches, stride, quads_, weights_ + (own + j) * quads_ * kQuad, sums + j};
+      kernels_.by_size[(rows - 1) * kPanels + panels - 1](tile);
+    }
+    const auto zero = static_cast<uint32_t>(value(zero_ ^ flip_));
+    for (Index j = 0; j < width; j += kLanes) {
+      const BitVec excess = read<BitVec>(weight_sums_ + own + j) * zero - read<BitVec>(offsets_ + own + j);
+      for (Index i = 0; i < rows; i++) {
+        BitVec sum = read<BitVec>(sums + i * kBlockColumns + j) - excess;
+        if (weight_zeros_ != nullptr) sum -= read<BitVec>(weight_zeros_ + own + j) * row_sums[i];
+        store(results + i * kBlockColumns + j, __builtin_convertvector(bits_as<IntVec>(sum), Vec));
+      }
+    }
+    sink_.at(first, group * columns_ + column).write(results, kBlockColumns, rows, width);
+  }
+
+  Windows windows_;
+  Index groups_, columns_, channels_, depth_, quads_, padded_columns_;
+  const MicroKernels& kernels_;
+  uint8_t flip_ = 0, zero_ = 0;
+  const uint8_t *image_ = nullptr, *weights_ = nullptr;
+  const uint32_t *weight_sums_ = nullptr, *offsets_ = nullptr, *weight_zeros_ = nullptr;
+  Sink sink_;
+};
+
+}  // namespace
+
+void byte_conv(Call& call) { ByteConv(call).run(call.threads()); }
+
+}  // namespace eaves

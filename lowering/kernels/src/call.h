@@ -1,0 +1,129 @@
+// One call of a kernel. The kernel reads its sizes, and gets each buffer only by saying how large it must be.
+// So whatever a bundle asks for, a kernel that keeps to its own sizes stays inside its buffers.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "threads.h"
+
+namespace eaves {
+
+enum class Float16 : uint16_t;
+enum class BFloat16 : uint16_t;
+
+// The values are XLA's.
+enum class DType { kBool = 1, kInt8 = 2, kInt32 = 4, kUint8 = 6, kFloat16 = 10, kFloat32 = 11, kBFloat16 = 16 };
+
+struct Buffer {
+  DType dtype;
+  Index count;
+  void* data;
+};
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+// Far above any real size, and low enough for sums and small multiples of it not to overflow.
+constexpr Index kMaxSize = Index{1} << 48;
+
+inline Index product(std::initializer_list<Index> factors) {
+  Index result = 1;
+  for (const Index factor : factors) {
+    require(!__builtin_mul_overflow(result, factor, &result) && result <= kMaxSize, "a size is too large");
+  }
+  return result;
+}
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+class Queue {
+ public:
+  Queue(const T* first, size_t count) : next_(first), end_(first + count) {}
+  [[nodiscard]] const T& peek() const {
+    require(next_ != end_, "an argument is missing");
+    return *next_;
+  }
+  const T& pop() {
+    const T& item = peek();
+    next_++;
+    return item;
+  }
+
+ private:
+  const T *next_, *end_;
+};
+
+class Call {
+ public:
+  Call(Queue<int64_t> sizes, Queue<float> numbers, Queue<Buffer> inputs, Buffer output, Threads threads)
+      : sizes_(sizes), numbers_(numbers), inputs_(inputs), output_(output), threads_(threads) {}
+
+  Index size(Index low = 0, Index high = kMaxSize) {
+    const Index value = sizes_.pop();
+    require(low <= value && value <= high, "a size is out of range");
+    return value;
+  }
+  bool flag() { return size(0, 1) != 0; }
+  template <class Enum>
+  Enum choice() {
+    return static_cast<Enum>(size(0, static_cast<Index>(Enum::kLast)));
+  }
+  float number() { return numbers_.pop(); }
+
+  [[nodiscard]] const Buffer& next_input() const { return inputs_.peek(); }
+  [[nodiscard]] const Buffer& result() const { return output_; }
+
+  template <class T = float>
+  const T* input(Index count, DType dtype = DType::kFloat32) {
+    return checked<T>(inputs_.pop(), count, dtype);
+  }
+  template <class T = float>
+  T* output(Index count, DType dtype = DType::kFloat32) {
+    return checked<T>(output_, count, dtype);
+  }
+
+  [[nodiscard]] const Threads& threads() const { return threads_; }
+
+ private:
+  template <class T>
+  static T* checked(const Buffer& buffer, Index count, DType dtype) {
+    require(buffer.dtype == dtype, "a buffer has the wrong type");
+    require(buffer.count == count, "a buffer has the wrong size");
+    return static_cast<T*>(buffer.data);
+  }
+
+  Queue<int64_t> sizes_;
+  Queue<float> numbers_;
+  Queue<Buffer> inputs_;
+  Buffer output_;
+  Threads threads_;
+};
+
+// Throws where the call does not fit the kernel, or memory runs out.
+void run(std::string_view kernel, Call& call);
+
+// Each reads its arguments in the order in which ../calls.py writes them. Its result has at least one element.
+void attention(Call& call);
+void bottleneck(Call& call);
+void byte_conv(Call& call);
+void concat(Call& call);
+void conv(Call& call);
+void copy(Call& call);
+void depthwise(Call& call);
+void gather(Call& call);
+void group_norm(Call& call);
+void pool(Call& call);
+void reduce(Call& call);
+void row_norm(Call& call);
+void softmax(Call& call);
+void winograd(Call& call);
+
+}  // namespace eaves

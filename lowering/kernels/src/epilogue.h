@@ -1,0 +1,47 @@
+// What happens to a tile of results on its way from the cache to memory.
+#pragma once
+
+#include "call.h"
+#include "simd.h"
+
+namespace eaves {
+
+// In the order of ACTIVATIONS and JOINS in tensor_ir/ops/kernels/epilogue.py.
+enum class Activation { kNone, kClip, kGelu, kGeluTanh, kSilu, kHardSwish, kLeakyRelu, kSigmoid, kLast = kSigmoid };
+enum class Join { kNone, kAddBefore, kAddAfter, kMulAfter, kLast = kMulAfter };
+
+// A matrix to store activation(x * scale + bias) in, joined with `other`, a matrix laid out like it.
+struct Sink {
+  float* data = nullptr;
+  Index stride = 0;
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+  const float* other = nullptr;
+  Join join = Join::kNone;
+  Activation activation = Activation::kNone;
+  float alpha = 0;
+  float beta = 0;
+
+  // The epilogue of a matrix of this size. Its `data` is left for the caller to set.
+  static Sink read(Call& call, Index rows, Index columns);
+  // The same for the call's result.
+  static Sink result(Call& call, Index rows, Index columns);
+
+  [[nodiscard]] Sink at(Index row, Index column) const {
+    Sink moved = *this;
+    moved.data += row * stride + column;
+    if (other != nullptr) moved.other += row * stride + column;
+    if (scale != nullptr) moved.scale += column;
+    if (bias != nullptr) moved.bias += column;
+    return moved;
+  }
+
+  [[nodiscard]] bool only_clips() const {
+    return join == Join::kNone && (activation == Activation::kNone || activation == Activation::kClip);
+  }
+
+  // Rows of `from` may be read up to the end of their last vector.
+  void write(const float* from, Index from_stride, Index rows, Index columns) const;
+};
+
+}  // namespace eaves

@@ -1,0 +1,58 @@
+// The one entry point, which XLA calls through its foreign function interface.
+#include "xla/ffi/api/ffi.h"
+
+#include <string>
+
+#include "call.h"
+
+namespace eaves {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Buffer buffer_of(const ffi::AnyBuffer& buffer) {
+  return {static_cast<DType>(buffer.element_type()), static_cast<Index>(buffer.element_count()), buffer.untyped_data()};
+}
+
+void schedule(void* pool, void (*function)()) {
+  static_cast<ffi::ThreadPool*>(pool)->Schedule([function] { function(); });
+}
+
+ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> result,
+                  std::string_view kernel, ffi::Span<const int64_t> sizes, ffi::Span<const float> numbers,
+                  int64_t thread_limit) {
+  try {
+    std::vector<Buffer> inputs;
+    inputs.reserve(operands.size());
+    for (size_t position = 0; position < operands.size(); position++) {
+      const auto operand = operands.get<ffi::AnyBuffer>(position);
+      require(operand.has_value(), "an operand is no buffer");
+      inputs.push_back(buffer_of(*operand));
+    }
+    const Index available = std::max<Index>(pool.num_threads(), 1);
+    const Threads threads(thread_limit > 0 ? std::min(thread_limit, available) : available, schedule, &pool);
+    Call call({sizes.begin(), sizes.size()}, {numbers.begin(), numbers.size()}, {inputs.data(), inputs.size()},
+              buffer_of(*result), threads);
+    run(kernel, call);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "Out of memory in the kernel " + std::string(kernel)};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument("The kernel " + std::string(kernel) + " refused its call: " + error.what());
+  }
+}
+
+}  // namespace
+}  // namespace eaves
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(eaves_kernel, eaves::handle,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<xla::ffi::Span<const int64_t>>("sizes")
+                                  .Attr<xla::ffi::Span<const float>>("numbers")
+                                  .Attr<int64_t>("threads"));
+#pragma GCC visibility pop

@@ -1,0 +1,291 @@
+#include "gemm.h"
+
+#include <array>
+#include <cstdlib>
+
+namespace eaves {
+namespace {
+
+Index tune(const char* name, Index usual) { const char* v = std::getenv(name); return v ? std::atol(v) : usual; }
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kBlockPanels = kBlockColumns / kPanel;
+// The depth of a block of weights, which must stay in the second-level cache together with the next one.
+const Index kBlockDepth = tune("KC", 384);
+const Index kWidenRows = tune("WIDEN", 24);
+const Index kMaxRows = tune("MC", 264);
+
+// As many as have their sums in three quarters of the registers.
+constexpr int panels_per_tile(int rows) {
+  const int fit = kRegisters * 3 / 4 / (rows * kPanelVectors);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+struct Tile {
+  const float* const* a;
+  Index a_segment_stride;
+  Index a_offset;
+  Index segments;
+  Index length;
+  const std::byte* b;
+  Index b_panel_bytes;
+  float* c;
+  Index c_stride;
+  bool add;
+  // Walks through a part of the next block of weights, which then comes from memory while this one is multiplied.
+  uintptr_t ahead;
+  Index ahead_step;
+};
+
+template <class Weight, int RowCount, int PanelCount>
+void micro_kernel(const Tile& tile) {
+  constexpr int kVectors = PanelCount * kPanelVectors;
+  constexpr Index kRowBytes = kPanel * sizeof(Weight);
+  Vec sums[RowCount][kVectors] = {};
+  const std::byte* b = tile.b;
+  const Index panel_bytes = tile.b_panel_bytes, ahead_step = tile.ahead_step;
+  uintptr_t ahead = tile.ahead;
+  for (Index segment = 0; segment < tile.segments; segment++) {
+    const float* a[RowCount];
+    EAVES_UNROLL for (int i = 0; i < RowCount; i++) a[i] = tile.a[segment * tile.a_segment_stride + i] + tile.a_offset;
+    const auto step = [&](Index k) EAVES_LAMBDA {
+      const auto weights = [&](int j) EAVES_LAMBDA {
+        const std::byte* row = b + j / kPanelVectors * panel_bytes;
+#ifdef L1PF
+        if (j % kPanelVectors == 0) prefetch_to_l1(address_of(row) + L1PF);
+#endif
+        return load(reinterpret_cast<const Weight*>(row) + j % kPanelVectors * kLanes);
+      };
+      // The shorter side waits in registers while the other passes by.
+      if constexpr (RowCount < kVectors) {
+        Vec x[RowCount];
+        EAVES_UNROLL for (int i = 0; i < RowCount; i++) x[i] = splat(a[i][k]);
+        EAVES_UNROLL for (int j = 0; j < kVectors; j++) {
+          const Vec w = weights(j);
+          EAVES_UNROLL for (int i = 0; i < RowCount; i++) accumulate(sums[i][j], x[i], w);
+        }
+      } else {
+        Vec w[kVectors];
+        EAVES_UNROLL for (int j = 0; j < kVectors; j++) w[j] = weights(j);
+        EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
+          const Vec x = splat(a[i][k]);
+          EAVES_UNROLL for (int j = 0; j < kVectors; j++) accumulate(sums[i][j], x, w[j]);
+        }
+      }
+      b += kRowBytes;
+    };
+    const Index length = tile.length;
+    Index k = 0;
+    for (; k + 2 <= length; k += 2) {
+      prefetch_to_l2(ahead);
+      ahead += ahead_step;
+      step(k);
+      step(k + 1);
+    }
+    if (k < length) step(k);
+  }
+  float* const c = tile.c;
+  const Index c_stride = tile.c_stride;
+  if (tile.add) {
+    EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
+      EAVES_UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += load(c + i * c_stride + j * kLanes);
+    }
+  }
+  EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
+    EAVES_UNROLL for (int j = 0; j < kVectors; j++) store(c + i * c_stride + j * kLanes, sums[i][j]);
+  }
+}
+
+using MicroKernel = void (*)(const Tile&);
+
+template <class Weight, int... Number>
+constexpr std::array<MicroKernel, sizeof...(Number)> all_sizes(std::integer_sequence<int, Number...> /*numbers*/) {
+  return {micro_kernel<Weight, Number / kBlockPanels + 1,
+                       std::min(Number % kBlockPanels + 1, panels_per_tile(Number / kBlockPanels + 1))>...};
+}
+
+// By the number of rows and then of panels, each from 1.
+const MicroKernel* micro_kernels(DType dtype) {
+  constexpr std::make_integer_sequence<int, kTileRows * kBlockPanels> kSizes;
+  static constexpr auto kFloat32 = all_sizes<float>(kSizes), kFloat16 = all_sizes<Float16>(kSizes),
+                        kBFloat16 = all_sizes<BFloat16>(kSizes);
+  return (dtype == DType::kFloat32 ? kFloat32 : dtype == DType::kFloat16 ? kFloat16 : kBFloat16).data();
+}
+
+// The part of the depth that one pass covers: some whole segments, or a part of one.
+struct Pass {
+  Index segment, segments, start, length;
+};
+
+// Where the sums of a block go: to `c`, and after the last pass from there to the sink, if there is one.
+struct Target {
+  float* c;
+  Index c_stride;
+  bool keeps_rows;
+  bool add;
+  const Sink* sink;
+};
+
+// What the next pass will read.
+struct Ahead {
+  uintptr_t start;
+  Index panel_bytes;
+  Index row_bytes;
+};
+
+void prefetch_tile(const float* start, Index stride, Index rows, Index columns) {
+  for (Index row = 0; row < rows; row++) {
+    for (Index column = 0; column < columns; column += kPanel) prefetch_to_l1(address_of(start + row * stride + column));
+  }
+}
+
+void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index columns, const Target& target,
+                    const Ahead& ahead) {
+  const MicroKernel* kernels = micro_kernels(b.dtype);
+  const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(a.count, kTileRows);
+  const Index turns = std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)) / kBlockPanels, 1);
+  const float* starts[kTileRows];
+  Tile tile{starts, a.count, a.offset + pass.start, pass.segments, pass.length};
+  tile.b_panel_bytes = b.panel_bytes();
+  tile.c_stride = target.c_stride;
+  tile.add = target.add;
+  tile.ahead_step = std::min<Index>(ceil_div(2 * ahead.row_bytes, turns), kCacheLine);
+  const Index ahead_per_turn = tile.ahead_step * (pass.length / 2) * pass.segments;
+  // Tiles of nearly equal height, as a last one of a row or two would be slow.
+  const Index height = a.count / tiles, taller = a.count % tiles;
+  for (Index number = 0, row = 0, turn = 0; number < tiles; number++) {
+    const int rows = static_cast<int>(number < taller ? height + 1 : height);
+    if (a.table != nullptr) {
+      tile.a = a.table + pass.segment * a.count + row;
+    } else {
+      for (int i = 0; i < rows; i++) starts[i] = a.first + (row + i) * a.stride;
+    }
+    float* const c = target.c + (target.keeps_rows ? row * target.c_stride : 0);
+    Sink sink;
+    if (target.sink != nullptr) {
+      sink = target.sink->at(row, 0);
+      prefetch_tile(sink.data, sink.stride, rows, columns);
+      if (sink.other != nullptr) prefetch_tile(sink.other, sink.stride, rows, columns);
+    }
+    for (Index panel = 0; panel < panels; turn++) {
+      const Index width = std::min<Index>(panels - panel, panels_per_tile(rows));
+      tile.b = b.from_panel(panel).data;
+      tile.c = c + panel * kPanel;
+      tile.ahead = ahead.start + turn % kBlockPanels * ahead.panel_bytes + turn / kBlockPanels * ahead_per_turn;
+      kernels[(rows - 1) * kBlockPanels + width - 1](tile);
+      panel += width;
+    }
+    if (target.sink != nullptr) sink.write(c, target.c_stride, rows, columns);
+    row += rows;
+  }
+}
+
+class Passes {
+ public:
+  explicit Passes(const Rows& a) : segments_(a.segments), length_(a.length) {
+    if (length_ > kBlockDepth) {
+      parts_ = ceil_div(length_, kBlockDepth);
+      part_length_ = round_up(ceil_div(length_, parts_), kPanel);
+      parts_ = ceil_div(length_, part_length_);
+      count_ = segments_ * parts_;
+    } else if (segments_ > 1) {
+      count_ = ceil_div(segments_, kBlockDepth / std::max<Index>(length_, 1));
+    }
+  }
+
+  [[nodiscard]] Index count() const { return count_; }
+
+  Pass operator[](Index number) const {
+    if (count_ == 1) return {0, segments_, 0, length_};
+    if (parts_ > 1) {
+      const Index start = number % parts_ * part_length_;
+      return {number / parts_, 1, start, std::min(part_length_, length_ - start)};
+    }
+    const Index first = Threads::share(segments_, count_, number);
+    return {first, Threads::share(segments_, count_, number + 1) - first, 0, length_};
+  }
+
+ private:
+  Index segments_, length_, parts_ = 1, part_length_ = 0, count_ = 1;
+};
+
+void multiply(const Rows& a, const Panels& b, Index columns, const Sink* sink, float* c, Index c_stride, bool add) {
+  const Passes passes(a);
+  const bool keeps_rows = sink == nullptr || passes.count() > 1;
+  // With many rows, widening a block once costs less than widening it in each tile.
+  const bool widens = b.dtype != DType::kFloat32 && a.count > kWidenRows;
+  const Scratch<> sums(sink == nullptr ? 0 : (keeps_rows ? a.count : kTileRows) * kBlockColumns);
+  const Scratch<> widened(widens ? kBlockDepth * kBlockColumns : 0);
+  for (Index column = 0; column < columns; column += kBlockColumns) {
+    const Index width = std::min(kBlockColumns, columns - column);
+    const Panels block = b.from_panel(column / kPanel);
+    const Sink block_sink = sink != nullptr ? sink->at(0, column) : Sink{};
+    for (Index number = 0; number < passes.count(); number++) {
+      const Pass pass = passes[number];
+      const Index depth = pass.segments * pass.length;
+      const bool last = number + 1 == passes.count();
+      Panels weights = block.from_row(pass.segment * a.length + pass.start);
+      const uintptr_t next = last ? address_of(block.data) + ceil_div(width, kPanel) * b.panel_bytes()
+                                  : address_of(weights.data) + depth * b.row_bytes();
+      if (widens) {
+        for (Index j = 0; j < width; j += kPanel) weights.from_panel(j / kPanel).widen(depth, &widened[j * depth]);
+        weights = Panels::of(widened.data(), depth);
+      }
+      const Target target{sink != nullptr ? sums.data() : c + column, sink != nullptr ? kBlockColumns : c_stride,
+                          keeps_rows, add || number > 0, sink != nullptr && last ? &block_sink : nullptr};
+      multiply_block(a, pass, weights, width, target, {next, b.panel_bytes(), b.row_bytes()});
+    }
+  }
+}
+
+template <class Weight>
+void widen_all(const std::byte* from, Index count, float* to) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(reinterpret_cast<const Weight*>(from) + i));
+}
+
+}  // namespace
+
+Panels Panels::read(Call& call, Index count, Index depth, Index columns) {
+  const DType dtype = call.next_input().dtype;
+  require(dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16, "weights must be floats");
+  return {call.input<std::byte>(product({count, depth, round_up(columns, kPanel)}), dtype), dtype, depth};
+}
+
+void Panels::widen(Index rows, float* to) const {
+  const auto widen = dtype == DType::kFloat32   ? widen_all<float>
+                     : dtype == DType::kFloat16 ? widen_all<Float16>
+                                                : widen_all<BFloat16>;
+  widen(data, rows * kPanel, to);
+}
+
+void gemm(const Rows& a, const Panels& b, Index columns, const Sink& sink) {
+  multiply(a, b, columns, &sink, nullptr, 0, false);
+}
+
+void gemm(const Rows& a, const Panels& b, Index columns, float* c, Index c_stride, bool add) {
+  multiply(a, b, columns, nullptr, c, c_stride, add);
+}
+
+Partition::Partition(const Threads& threads, Index rows, Index column_blocks, Index depth)
+    : rows(rows), column_blocks(column_blocks) {
+  // Weights of this many elements stay in a core's cache, so that blocks of rows can be short and pass all of them.
+  constexpr Index kCachedWeights = 48 << 10;
+  // Multiply-adds: a few microseconds.
+  constexpr double kWorthATask = 1 << 17;
+  const Index weights = column_blocks * kBlockColumns * depth, tiles = ceil_div(rows, kTileRows);
+  const double work = static_cast<double>(std::max(rows, kTileRows)) * static_cast<double>(weights);
+  const Index most = threads.count() == 1 ? 1 : threads.count() * 16;
+  const auto wanted = static_cast<Index>(std::clamp(work / kWorthATask, 1.0, static_cast<double>(most)));
+  if (weights <= kCachedWeights) {
+    row_blocks = std::max(ceil_div(rows, kMaxRows), std::min(wanted, ceil_div(tiles, 2)));
+    column_runs = std::min(column_blocks, wanted / row_blocks + (wanted < row_blocks ? 1 : 0));
+    return;
+  }
+  row_blocks = ceil_div(rows, kMaxRows);
+  // Each block of rows reads the weights again, so they are cut further only to keep every thread busy.
+  const Index enough = std::min(wanted, threads.count() * 3);
+  row_blocks = std::max(row_blocks, std::min(ceil_div(enough, column_blocks), ceil_div(tiles, 4)));
+  column_runs = std::min(column_blocks, ceil_div(wanted, row_blocks));
+}
+
+}  // namespace eaves

@@ -1,0 +1,86 @@
+// Windows that slide over a channels-last image of three spatial axes. Images of fewer have leading axes of size 1.
+#pragma once
+
+#include "call.h"
+
+namespace eaves {
+
+struct Sweep {
+  Index length, positions, size, stride, low, dilation;
+
+  static Sweep read(Call& call) {
+    constexpr Index kLimit = Index{1} << 31;  // A product of two still fits.
+    return {call.size(0, kLimit), call.size(1, kLimit), call.size(1, kLimit),
+            call.size(1, kLimit), call.size(0, kLimit), call.size(1, kLimit)};
+  }
+
+  // Where a tap of a window lies in the image, or in its padding.
+  [[nodiscard]] Index place(Index position, Index tap) const { return position * stride + tap * dilation - low; }
+  [[nodiscard]] bool inside(Index place) const { return place >= 0 && place < length; }
+  [[nodiscard]] bool is_pointwise() const { return size == 1 && stride == 1 && low == 0 && positions == length; }
+
+  // The taps of a window that lie in the image.
+  [[nodiscard]] Index first_tap(Index position) const { return taps_before(position, 0); }
+  [[nodiscard]] Index end_tap(Index position) const { return taps_before(position, length); }
+
+ private:
+  [[nodiscard]] Index taps_before(Index position, Index limit) const {
+    const Index distance = std::max<Index>(limit - place(position, 0), 0);
+    return std::min(dilation == 1 ? distance : ceil_div(distance, dilation), size);
+  }
+};
+
+struct Windows {
+  Index batch;
+  Sweep z, y, x;
+  Index channels;
+
+  static Windows read(Call& call) {
+    return {call.size(1), Sweep::read(call), Sweep::read(call), Sweep::read(call), call.size()};
+  }
+
+  [[nodiscard]] Index elements() const { return product({batch, z.length, y.length, x.length, channels}); }
+  [[nodiscard]] Index count() const { return product({batch, z.positions, y.positions, x.positions}); }
+  [[nodiscard]] Index taps() const { return product({z.size, y.size, x.size}); }
+  [[nodiscard]] bool is_pointwise() const { return z.is_pointwise() && y.is_pointwise() && x.is_pointwise(); }
+  [[nodiscard]] bool is_flat() const { return z.is_pointwise() && z.length == 1; }
+
+  struct Position {
+    Index image, z, y, x;
+  };
+
+  [[nodiscard]] Position position(Index number) const {
+    const Index line = number / x.positions, plane = line / y.positions;
+    return {plane / z.positions, plane % z.positions, line % y.positions, number % x.positions};
+  }
+
+  void advance(Position& at) const {
+    if (++at.x < x.positions) return;
+    at.x = 0;
+    if (++at.y < y.positions) return;
+    at.y = 0;
+    if (++at.z < z.positions) return;
+    at.z = 0;
+    at.image++;
+  }
+
+  // Where the line of the image starts that these taps of a window see, or -1 if it is padding.
+  [[nodiscard]] Index line(const Position& at, Index z_tap, Index y_tap) const {
+    const Index depth = z.place(at.z, z_tap), height = y.place(at.y, y_tap);
+    if (!z.inside(depth) || !y.inside(height)) return -1;
+    return ((at.image * z.length + depth) * y.length + height) * x.length * channels;
+  }
+
+  // Calls `body(row, line_number, line, x_position)` for each line of taps of each of `rows` windows.
+  template <class Body>
+  void each_line(Index first, Index rows, const Body& body) const {
+    Position at = position(first);
+    for (Index row = 0; row < rows; row++, advance(at)) {
+      for (Index z_tap = 0, number = 0; z_tap < z.size; z_tap++) {
+        for (Index y_tap = 0; y_tap < y.size; y_tap++) body(row, number++, line(at, z_tap, y_tap), at.x);
+      }
+    }
+  }
+};
+
+}  // namespace eaves
