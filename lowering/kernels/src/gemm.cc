@@ -11,7 +11,7 @@ Index tune(const char* name, Index usual) { const char* v = std::getenv(name); r
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kBlockPanels = kBlockColumns / kPanel;
 // The depth of a block of weights, which must stay in the second-level cache together with the next one.
-const Index kBlockDepth = tune("KC", 384);
+const Index kBlockDepth = tune("KC", 512);
 const Index kWidenRows = tune("WIDEN", 24);
 const Index kMaxRows = tune("MC", 264);
 
@@ -51,9 +51,6 @@ void micro_kernel(const Tile& tile) {
     const auto step = [&](Index k) EAVES_LAMBDA {
       const auto weights = [&](int j) EAVES_LAMBDA {
         const std::byte* row = b + j / kPanelVectors * panel_bytes;
-#ifdef L1PF
-        if (j % kPanelVectors == 0) prefetch_to_l1(address_of(row) + L1PF);
-#endif
         return load(reinterpret_cast<const Weight*>(row) + j % kPanelVectors * kLanes);
       };
       // The shorter side waits in registers while the other passes by.
@@ -76,23 +73,28 @@ void micro_kernel(const Tile& tile) {
     };
     const Index length = tile.length;
     Index k = 0;
-    for (; k + 2 <= length; k += 2) {
+    if (length % 2 != 0) step(k++);
+    for (; k < length; k += 2) {
       prefetch_to_l2(ahead);
       ahead += ahead_step;
       step(k);
       step(k + 1);
     }
-    if (k < length) step(k);
   }
   float* const c = tile.c;
   const Index c_stride = tile.c_stride;
-  if (tile.add) {
+  const auto finish = [&](auto value) EAVES_LAMBDA {
     EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
-      EAVES_UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += load(c + i * c_stride + j * kLanes);
+      EAVES_UNROLL for (int j = 0; j < kVectors; j++) {
+        float* const to = c + i * c_stride + j * kLanes;
+        store(to, value(sums[i][j], to));
+      }
     }
-  }
-  EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
-    EAVES_UNROLL for (int j = 0; j < kVectors; j++) store(c + i * c_stride + j * kLanes, sums[i][j]);
+  };
+  if (tile.add) {
+    finish([](Vec sum, const float* to) EAVES_LAMBDA { return sum + load(to); });
+  } else {
+    finish([](Vec sum, const float* /*to*/) EAVES_LAMBDA { return sum; });
   }
 }
 
@@ -135,7 +137,7 @@ struct Ahead {
 
 void prefetch_tile(const float* start, Index stride, Index rows, Index columns) {
   for (Index row = 0; row < rows; row++) {
-    for (Index column = 0; column < columns; column += kPanel) prefetch_to_l1(address_of(start + row * stride + column));
+    for (Index column = 0; column < columns; column += kPanel) prefetch_to_l2(address_of(start + row * stride + column));
   }
 }
 
