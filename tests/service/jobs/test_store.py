@@ -23,6 +23,8 @@ from tests.service.helpers import finished, problem
 FIXTURES = Path(__file__).parents[2] / "data/jobs"
 RECORD = json.loads((FIXTURES / "job_v1.json").read_text())
 HOUR = 3600
+FOR_EVER = 1e9
+"""Hours to keep the jobs of a released store, whose dates are fixed."""
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_version_1_of_the_store_is_imported(serve, stand_in, tmp_path):
     (done / "artifacts/model.eaves").write_text("bundle")
     unknown = plant_old(data, id="4" * 32, version=7)
 
-    client = serve()
+    client = serve(keep_hours=FOR_EVER)
     job = client.get(f"/jobs/{RECORD['id']}").json()
     assert (job["status"], job["error"]["detail"], job["created"]) == (
         "failed",
@@ -95,7 +97,7 @@ def test_version_2_of_the_store_opens(serve, stand_in, tmp_path):
     home = shutil.copytree(FIXTURES / "store_v2", tmp_path / "data/service")
     with closing(sqlite3.connect(home / "jobs.sqlite")) as database:
         database.executescript((home / "jobs.sql").read_text())
-    client = serve(keep_hours=1e9)
+    client = serve(keep_hours=FOR_EVER)
     done, failed, cancelled, queued = (f"/jobs/{digit * 32}" for digit in "1234")
     assert client.get(client.get(done).json()["artifacts"]["model.eaves"]).text == "done"
     assert client.get(failed).json()["error"]["detail"] == "model.onnx is empty"
