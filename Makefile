@@ -48,8 +48,10 @@ constraints: ## Pin every extra for every supported Python; ARGS=--upgrade renew
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate $(ARGS) \
 		--custom-compile-command 'make constraints' --quiet --output-file constraints.txt
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(if $(PYTHON),,$(error Eaves needs Python 3.11 or newer. Name one with: make PYTHON=/path/to/python))
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
