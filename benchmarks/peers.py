@@ -20,7 +20,7 @@ import onnx_ir
 
 import eaves
 from eaves.onnx_facts import count_ops
-from eaves.onnx_runtime import onnxruntime  # Imported there with its telemetry off.
+from eaves.onnx_runtime import onnxruntime, timing_options  # Imported there with its telemetry off.
 
 _MIN_ROUNDS = 12
 
@@ -72,8 +72,7 @@ class Row:
 
 def timed(files: dict[str, Path], inputs: dict[str, np.ndarray], args: argparse.Namespace) -> dict[str, list[float]]:
     """The contenders take turns, in every order. The first round warms them up, and does not count."""
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options = timing_options()
     options.intra_op_num_threads = int(args.one_thread)
     clock = time.thread_time if args.one_thread else time.perf_counter
     sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in files.items()}

@@ -38,18 +38,28 @@ class OversizedRunError(CannotRunError):
     """A run was not made, as it would take too much memory."""
 
 
+def timing_options() -> Any:
+    """Threads spin during a run, as by default, but not after it, when they would slow the next contender."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _reference_options() -> Any:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
 class Session:
     """A model on the CPU: with every optimization off, as a reference, or with all on, for timing."""
 
     def __init__(self, model: str | bytes, *, optimized: bool = False, time_limit: float | None = None) -> None:
-        options = onnxruntime.SessionOptions()
+        options = timing_options() if optimized else _reference_options()
         options.log_severity_level = _FATAL_ONLY
-        # Threads that spin after a run take the processor from whatever runs next.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not optimized:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = False
-            options.add_session_config_entry("session.disable_prepacking", "1")
         try:
             self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # Its errors have no common base.
