@@ -1,5 +1,6 @@
 """The JAX form of each op that has no region."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherN
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, neutral_element
-from tensor_ir.ops.window import Conv, Pool
+from tensor_ir.ops.window import Conv, Pool, clipped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -242,8 +243,12 @@ def _conv(op: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 @lowers(Pool)
 def _pool(op: Pool, x: jax.Array) -> Any:
-    sizes, strides, dilations = zip(*((s.size, s.stride, s.dilation) for s in op.sweeps), strict=True)
-    padding: list[Any] = [(sweep.low, sweep.high) for sweep in op.sweeps]
+    # XLA visits every tap, and no rule can clip a window to a size that is known only now.
+    sweeps, _, starts, lengths = zip(*map(clipped, op.sweeps, x.shape), strict=True)
+    if lengths != x.shape:
+        x = lax.slice(x, starts, [start + length for start, length in zip(starts, lengths, strict=True)])
+    sizes, strides, dilations = zip(*((s.size, s.stride, s.dilation) for s in sweeps), strict=True)
+    padding: list[Any] = [(sweep.low, sweep.high) for sweep in sweeps]
 
     def slide(values: jax.Array, reducer: str) -> Any:
         initial = np.array(neutral_element(reducer, values.dtype), values.dtype)
@@ -253,11 +258,11 @@ def _pool(op: Pool, x: jax.Array) -> Any:
     if op.reducer in ("max", "sum"):
         return slide(x, op.reducer)
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    count = op.window_size
+    count: Any = float(op.window_size if op.reducer == "mean" else math.prod(sizes))
     if op.reducer == "mean_inside" and any(amounts != (0, 0) for amounts in padding):
         swept = [
             dim if (s.size, s.stride, s.low, s.high) != (1, 1, 0, 0) else 1
-            for dim, s in zip(x.shape, op.sweeps, strict=True)
+            for dim, s in zip(x.shape, sweeps, strict=True)
         ]
         count = slide(jnp.ones(swept, wide.dtype), "sum")
     return (slide(wide, "sum") / count).astype(x.dtype)

@@ -14,6 +14,7 @@ from egraph.rules import (
     integer,
     layout,
     merge,
+    phases,
     portable,
     recognize,
     reshape,
@@ -22,6 +23,7 @@ from egraph.rules import (
     simplify,
     slices,
     transpose,
+    windows,
     winograd,
 )
 from tensor_ir.errors import InvalidOptionError
@@ -42,6 +44,8 @@ _MODULES = (
     cudnn,
     layout,
     algorithm,
+    phases,
+    windows,
     winograd,
     integer,
     portable,

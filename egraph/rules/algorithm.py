@@ -1,9 +1,8 @@
 """Other ways to convolve and to pool. Which is fastest depends on the shape and the device, so all are offered."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from egraph.rule import Family, Stage
 from egraph.rules.constants import may_reassociate
@@ -11,7 +10,7 @@ from egraph.rules.transpose import channels_last
 from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
-from tensor_ir.dims import Dim, at_most, is_static, product, static
+from tensor_ir.dims import Dim, at_most, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
@@ -24,8 +23,6 @@ MAX_TAPS = 128
 """Each tap is a slice in the compiled program, and XLA's compile time grows faster than their number."""
 MAX_SPLIT_GROUPS = 4
 """More groups run better as one batch of products, and their slices would flood the search."""
-
-T = TypeVar("T")
 
 
 def is_plain(op: Conv) -> bool:
@@ -180,48 +177,3 @@ def max_pool_as_shifts(op: Pool, x: Node) -> Node | None:
         return None
     x = build.pad(x, (sweep.low for sweep in op.sweeps), (sweep.high for sweep in op.sweeps), -math.inf)
     return build.apply(ShiftedMax(_unpadded(op.sweeps[1:-1])), x)
-
-
-def _upsampling(s: Sketch, groups: int) -> Node:
-    op = Conv((Sweep(4, 1, 2, 2), Sweep(3, 1, 0, 4)), groups, channels_last(4), (0, 1, 2, 3), spread=(2, 3))
-    return build.apply(op, s.x(f"b 3 2 {2 * groups}"), s.x("4 2 4 3"))
-
-
-@FAMILY.rule(
-    "(conv:op x kernel)", exact=False, fires=lambda s: _upsampling(s, 1), holds_back=lambda s: _upsampling(s, 2)
-)
-def transposed_conv_by_phases(root: Node, op: Conv, x: Node, kernel: Node) -> Node | None:
-    """transposed_conv(x, k) = interleave(conv(x, k's taps by phase)), which multiplies none of the inserted zeros"""
-    simple = all((s.stride, s.dilation) == (1, 1) and is_static((s.low, s.high)) for s in op.sweeps)
-    if op.layout != channels_last(x.rank) or not op.spread or op.groups != 1 or not simple:
-        return None
-    count, gaps = len(op.sweeps), op.spread
-    sweeps, skipped = zip(*map(_phase_sweep, op.sweeps, gaps), strict=True)
-    features, depth, *window = op.kernel_layout
-    kernel = transpose(kernel, (*window, depth, features))
-    *sizes, channels, width = kernel.shape
-    missing = (sweep.size * gap - size for sweep, gap, size in zip(sweeps, gaps, sizes, strict=True))
-    kernel = build.pad(kernel, [0] * x.rank, (*missing, 0, 0))
-    kernel = reshape(kernel, (*_interleaved([sweep.size for sweep in sweeps], gaps), channels, width))
-    for axis, gap in enumerate(gaps):
-        kernel = build.slice_axis(kernel, 2 * axis + 1, gap - 1, gap, -1)
-    kernel = transpose(kernel, (*range(0, 2 * count + 1, 2), *range(1, 2 * count + 2, 2)))
-    kernel = reshape(kernel, (*kernel.shape[: count + 1], math.prod(gaps) * width))
-    phases = build.apply(Conv(sweeps, 1, op.layout, (count + 1, count, *range(count))), x, kernel)
-    batch, *lengths, _ = phases.shape
-    phases = reshape(phases, (batch, *lengths, *gaps, width))
-    whole = transpose(phases, (0, *_interleaved(range(1, count + 1), range(count + 1, 2 * count + 1)), 2 * count + 1))
-    whole = reshape(whole, (batch, *(length * gap for length, gap in zip(lengths, gaps, strict=True)), width))
-    return build.slice_(whole, (0, *skipped, 0), root.shape, [1] * x.rank)
-
-
-def _phase_sweep(sweep: Sweep, gap: int) -> tuple[Sweep, int]:
-    """The sweep that computes all `gap` phases of an axis at once, and how many leading results are spare."""
-    low, high = static((sweep.low, sweep.high))
-    spare, size = gap - 1 - low % gap, -(-sweep.size // gap)
-    after = -(-(low + high - sweep.size + 2 + spare) // gap) - low // gap + size - 2
-    return Sweep(size, 1, low // gap, max(after, 0)), spare
-
-
-def _interleaved(first: Iterable[T], second: Iterable[T]) -> list[T]:
-    return [item for pair in zip(first, second, strict=True) for item in pair]

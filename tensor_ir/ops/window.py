@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,32 @@ class Sweep:
         count = (length + self.low + self.high - (self.size - 1) * self.dilation - 1) // self.stride + 1
         # A symbolic length is taken to hold one window, as runtimes demand.
         return maximum(count, 0) if isinstance(count, int) else count
+
+
+class Clipped(NamedTuple):
+    """A sweep over the `size` elements from `start`, with the taps from `first_tap` on, that gives as many results."""
+
+    sweep: Sweep
+    first_tap: int
+    start: int
+    size: Dim
+
+
+def clipped(sweep: Sweep, length: Dim) -> Clipped:
+    """Without the taps at either end of the window that only ever see padding."""
+    low, unchanged = sweep.low, Clipped(sweep, 0, 0, length)
+    if not (isinstance(length, int) and isinstance(low, int) and isinstance(count := sweep.positions(length), int)):
+        return unchanged
+    travel, dilation = (count - 1) * sweep.stride, sweep.dilation
+    first = max(-((travel - low) // dilation), 0)
+    last = min((length - 1 + low) // dilation, sweep.size - 1)
+    size = last - first + 1
+    if 0 in (length, count) or not 0 < size < sweep.size:
+        return unchanged
+    begin, end = first * dilation - low, travel + last * dilation - low + 1
+    start, stride = max(begin, 0), sweep.stride if count > 1 else 1
+    shorter = Sweep(size, stride, start - begin, max(end - length, 0), dilation if size > 1 else 1)
+    return Clipped(shorter, first, start, min(end, length) - start)
 
 
 def taps(sweeps: Sequence[Sweep], result: Shape) -> Iterator[Slice]:

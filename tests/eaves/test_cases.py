@@ -95,6 +95,12 @@ def test_batched_products_become_one_dot(case):
     assert case.optimize("cpu").report.after.ops == {"dot": 1}
 
 
+@pytest.mark.parametrize("target", ["cpu", "gpu", "tpu"])
+def test_a_window_is_clipped_to_its_input(target):
+    result = eaves.optimize(DATA / "traps" / "window_far_past_input.onnxtxt", target, verify=False)
+    assert result.report.after.flops <= 2 * 512 * 7 * 7
+
+
 @pytest.mark.parametrize(("target", "suffix"), [("onnx", ".onnx"), ("cpu", ".mlirbc"), ("cpu", ".eaves")])
 def test_a_tiled_table_is_not_stored(target, suffix, tmp_path):
     result = Case(DATA / "traps" / "constant_folding_blows_up_size.onnxtxt").optimize(target)

@@ -7,6 +7,7 @@ from lowering.elementwise import JAX_FUNCTIONS
 from lowering.primitives import LOWERINGS
 from lowering.program import Program
 from tensor_ir import build
+from tensor_ir.dims import symbol
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
@@ -33,6 +34,7 @@ X = normal(2, 3, 4)
 TIES = np.float32([[1, 3, 3, 0, 1], [2, 2, 2, 2, 2]])
 EMPTY = normal(2, 0, 4)
 WINDOW = (Sweep(), Sweep(2, 2, 1, 0), Sweep(2, 1, 1, 1, 2))
+FAR_WINDOW = (Sweep(9, 9, 0, 7), Sweep(3, 1, 3, 4, 4), Sweep(9, 2, 4, 5))
 EXAMPLES = [
     (DimValues((2, 5), TensorType(INT64, (2,))),),
     (Iota(5, FLOAT32),),
@@ -71,6 +73,7 @@ EXAMPLES = [
     (Conv(WINDOW[1:], 2, (0, 3, 1, 2), (3, 2, 0, 1)), normal(2, 5, 6, 4), normal(2, 2, 2, 6)),
     (Conv(WINDOW[2:], 1, (0, 1, 2), (0, 1, 2), spread=(2,)), X, normal(5, 3, 2)),
     *((Pool(how, WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
+    *((Pool(how, FAR_WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
     *((op, X) for op in (Softmax((1,)), LayerNorm((1, 2), 1e-5), RmsNorm((2,), 1e-5))),
 ]
 
@@ -131,6 +134,13 @@ def test_a_quotient_that_is_rounded_is_exact():
 def test_a_cast_down_and_back_still_rounds(wide, narrow):
     x = np.array([1 + np.finfo(wide).eps], wide)
     assert check(lambda x: [build.convert(build.convert(x, narrow), wide)], x)[0].tolist() == [1]
+
+
+def test_a_window_is_clipped_to_a_size_that_is_known_late():
+    x = build.parameter("x", TensorType(FLOAT32, (symbol("n"),)))
+    program = Program(Graph((x,), (Node(Pool("max", (Sweep(10**6, 10**6, 0, 10**6),)), [x]),), ("y",)))
+    assert program({"x": np.float32([1, 3, 2])})["y"].tolist() == [3]
+    assert "1000000" not in program.executables[0].compiled.as_text()
 
 
 def test_a_store_keeps_xla_from_fusing():
