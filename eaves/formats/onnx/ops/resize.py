@@ -167,6 +167,11 @@ def _within(positions: Node, axis: _Axis) -> Node:
     return build.call("and", build.call("ge", positions, 0), build.call("le", positions, last))
 
 
+def _turn(axis: _Axis) -> tuple[bool, int]:
+    """Shrinking axes go first, and inner axes, which are read an element at a time, go while the tensor is small."""
+    return (False, axis.index) if (axis.scale or 1) < 1 else (True, -axis.index)
+
+
 @converts("Resize", "Upsample")
 def _resize(call: Call) -> Node:
     x = call[0]
@@ -174,8 +179,7 @@ def _resize(call: Call) -> Node:
     if radius:
         x = widen(x) if is_float(x.dtype) else build.convert(x, FLOAT32)
     kept = []
-    # Shrinking axes go first, which keeps the steps between small.
-    for axis in sorted(_plan(call), key=lambda axis: (axis.scale or 1, -axis.index)):
+    for axis in sorted(_plan(call), key=_turn):
         positions = _positions(call, axis)
         x = _interpolate(call, x, axis, positions, radius) if radius else _nearest(call, x, axis, positions)
         kept += [along(_within(positions, axis), axis.index, x.rank)] if axis.crop else []
