@@ -20,6 +20,7 @@ from tables import header, row
 import eaves
 from eaves.onnx_runtime import Session
 from eaves.timing import time_alternately
+from lowering.buffers import to_device
 
 CLIFF = 2
 
@@ -290,6 +291,8 @@ KINDS = (
 def measure(case: Case, runs: int, skip_rules: Sequence[str]) -> float:
     """Print the case's row, and return Eaves's time over ONNX Runtime's."""
     model, inputs = case.build()
+    # XLA first copies an input that is not aligned, which would hide the time of an op that only moves data.
+    inputs = {name: np.asarray(to_device(array)) for name, array in inputs.items()}
     result = eaves.optimize(model, sample_inputs=inputs, skip_rules=skip_rules)
     contenders = {"runtime": Session(model.SerializeToString(), optimized=True), "eaves": result.compile()}
     timings = time_alternately({name: partial(run, inputs) for name, run in contenders.items()}, runs)
