@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from lowering import orderings
 from lowering.elementwise import JAX_FUNCTIONS, convert
 from lowering.foreign import lower_foreign
 from tensor_ir.ops.base import Op
@@ -22,13 +24,15 @@ from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, neutral_element
+from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, TopK, neutral_element
 from tensor_ir.ops.window import Conv, Pool, clipped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 LOWERINGS: dict[type[Op], Callable[..., Any]] = {Foreign: lower_foreign}
 """Each takes the op and its operands. The op's dims are integers or JAX's own symbolic dims."""
+
+_VECTORIZED_ELEMENTS = 32
 
 
 def lowers(kind: type[Op]) -> Callable[[F], F]:
@@ -134,8 +138,12 @@ def _wrapped(indices: jax.Array, size: int) -> jax.Array:
 
 
 @lowers(Gather)
-def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> jax.Array:
-    return jnp.take(_table(x, [op.axis]), _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
+def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> Any:
+    rows = jnp.take(_table(x, [op.axis]), _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
+    if indices.size == 1 and isinstance(rows.size, int) and rows.size >= _VECTORIZED_ELEMENTS:
+        # XLA's CPU fuses one row, such as the input of a loop's turn, into its readers, and then vectorizes none.
+        return lax.platform_dependent(rows, cpu=partial(_store, Store()), default=lambda rows: rows)
+    return rows
 
 
 @lowers(GatherElements)
@@ -164,6 +172,12 @@ def _scatter(op: Scatter, x: jax.Array, indices: jax.Array, updates: jax.Array) 
         return _scatter(op, x[None], jnp.zeros((*indices.shape[:-1], 1), indices.dtype), updates)[0]
     if x.dtype == bool:
         return _scatter(op, x.astype(jnp.int32), indices, updates.astype(jnp.int32)) != 0
+    if op.combine == "set" and all(dim == 1 for dim in indices.shape[:-1]) and 0 not in x.shape:
+        # One block, such as the item of a loop's turn. As a scatter it takes two more kernels to check its place.
+        depth, places = indices.shape[-1], _columns(indices.reshape(-1))
+        corner = [*map(_wrapped, places, x.shape), *[jnp.int64(0)] * (x.ndim - depth)]
+        block = updates.reshape(*[1] * depth, *x.shape[depth:])
+        return lax.dynamic_update_slice(x, block, corner, allow_negative_indices=False)
     combine = "multiply" if op.combine == "mul" else op.combine
     return getattr(x.at[_columns(indices)], combine)(updates, mode="clip")
 
@@ -181,19 +195,10 @@ def _reduce(op: Reduce, x: jax.Array) -> Any:
     return getattr(jnp, op.reducer)(x, op.axes, keepdims=True, initial=initial).astype(x.dtype)
 
 
-@lowers(ArgReduce)
-def _arg_reduce(op: ArgReduce, x: jax.Array) -> jax.Array:
-    return (jnp.argmax if op.reducer == "max" else jnp.argmin)(x, op.axis, keepdims=True).astype(jnp.int64)
-
-
-@lowers(Cumulative)
-def _cumulative(op: Cumulative, x: jax.Array) -> Any:
-    return getattr(lax, f"cum{op.reducer}")(x, op.axis)
-
-
-@lowers(ArgSort)
-def _arg_sort(op: ArgSort, x: jax.Array) -> jax.Array:
-    return jnp.argsort(x, op.axis, stable=True, descending=op.descending).astype(jnp.int64)
+lowers(ArgReduce)(orderings.arg_reduce)
+lowers(ArgSort)(orderings.arg_sort)
+lowers(TopK)(orderings.top_k)
+lowers(Cumulative)(orderings.cumulative)
 
 
 @lowers(Dot)

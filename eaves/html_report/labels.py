@@ -16,7 +16,7 @@ from tensor_ir.ops.fused_attention import FusedAttention
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce
+from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.ops.winograd import WinogradInput, WinogradOutput
 from tensor_ir.types import FLOAT32, TensorType, TupleType, Type
@@ -29,7 +29,7 @@ _KINDS: dict[str, tuple[type[Op], ...]] = {
     "Convolutions": (Conv, ShiftedSum, WinogradInput, WinogradOutput),
     "Attention": (Attention, FusedAttention),
     "Norms and softmax": (OverAxes,),
-    "Reductions and pools": (Reduce, ArgReduce, Cumulative, Pool),
+    "Reductions and pools": (Reduce, ArgReduce, TopK, Cumulative, Pool),
     ELEMENTWISE: (Elementwise, Iota, DimValues),
     MOVEMENT: (Transpose, Reshape, Broadcast, Slice, Concat, Pad, Patches, *_LOOKUPS),
 }

@@ -7,7 +7,7 @@ from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.foreign import Foreign
 from tensor_ir.ops.leaves import Constant, Parameter, Random
-from tensor_ir.ops.reduction import ArgReduce, ArgSort
+from tensor_ir.ops.reduction import ArgReduce, ArgSort, TopK
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorType, TupleType, is_float, is_integer
 
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
@@ -78,6 +78,5 @@ def _decides(node: Node) -> bool:
     if isinstance(node.op, Elementwise) and node.op.function in ("floor", "ceil", "round", "sign"):
         return True
     discrete = not all(map(is_float, _dtypes(node)))
-    return (
-        discrete and isinstance(node.op, Elementwise | ArgReduce | ArgSort | Opaque | Foreign) and _reads_floats(node)
-    )
+    may_compare = isinstance(node.op, Elementwise | ArgReduce | ArgSort | TopK | Opaque | Foreign)
+    return discrete and may_compare and _reads_floats(node)

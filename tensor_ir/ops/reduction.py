@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor_ir.dims import Shape
+from tensor_ir.dims import Dim, Shape, at_most, static
 from tensor_ir.ops.base import Op, require, require_axes
 from tensor_ir.types import BOOL, INT64, Array, DType, TensorType, Type, is_float, widened
 
@@ -112,3 +112,21 @@ class ArgSort(Op):
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 100 * result.size
+
+
+@dataclass(frozen=True)
+class TopK(_AlongAxes):
+    """The first `count` positions that `ArgSort` gives."""
+
+    axis: int
+    count: Dim
+    descending: bool = True
+
+    def infer(self, x: TensorType) -> Type:
+        require_axes([self.axis], x)
+        fits = not at_most(self.count, -1) and not at_most(x.shape[self.axis] + 1, self.count)
+        require(fits, "cannot take {} elements of axis {} of {}", self.count, self.axis, x)
+        return TensorType(INT64, (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]))
+
+    def evaluate(self, x: Array) -> Any:
+        return ArgSort(self.axis, self.descending).evaluate(x).take(range(*static([self.count])), self.axis)

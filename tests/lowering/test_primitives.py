@@ -22,7 +22,7 @@ from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import Constant, DimValues, Iota, Parameter, Random
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce
+from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, TopK
 from tensor_ir.ops.table import OP_TABLE
 from tensor_ir.ops.window import Conv, Pool, Sweep
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, TensorType, is_float
@@ -54,10 +54,13 @@ EXAMPLES = [
     (Concat(1), X, EMPTY, normal(2, 1, 4)),
     (Pad((0, 1, 2), (1, 0, 0)), X, np.array(7, np.float32)),
     (Gather(1), X, np.int64([[-1, 0], [9, -9]])),
+    *((Gather(0), normal(3, 2, 40), np.array(place)) for place in (-1, [9])),
     (GatherElements(2), X, np.int32([[[3, -1]], [[0, 1]]])),
     (GatherNd(1), X, np.int64([[[2], [-3]], [[0], [1]]])),
     (GatherNd(), X, np.zeros((2, 0), np.int64)),
     (Scatter(), X, np.int64([[1, -1], [0, 0]]), normal(2, 4)),
+    *((Scatter(), X, np.int32([place]), normal(1, 4)) for place in ([1, -1], [9, -9])),
+    (Scatter(), X, np.uint8([1]), normal(3, 4, seed=1)),
     (Scatter("add"), X, np.zeros((2, 0), np.int64), normal(2, 2, 3, 4)),
     (Scatter("add"), X > 0, np.int64([[1], [1]]), X < 0),
     *((Scatter(how), X, np.int64([[1], [1]]), normal(2, 3, 4, seed=1)) for how in ("add", "mul", "max", "min")),
@@ -68,6 +71,7 @@ EXAMPLES = [
     *((ArgReduce(how, 1), TIES) for how in ("max", "min")),
     *((Cumulative(how, 1), X) for how in ("sum", "prod", "max", "min")),
     *((ArgSort(1, descending), TIES) for descending in (False, True)),
+    *((TopK(1, 3, descending), TIES) for descending in (False, True)),
     (Dot.of("bik", "jbk", "jib"), X, normal(5, 2, 4)),
     (Dot.of("bki", "kj", "bij"), EMPTY, normal(0, 3)),
     (Conv(WINDOW[1:], 2, (0, 3, 1, 2), (3, 2, 0, 1)), normal(2, 5, 6, 4), normal(2, 2, 2, 6)),

@@ -9,7 +9,7 @@ from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import GatherElements
-from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative
+from tensor_ir.ops.reduction import ArgReduce, Cumulative, TopK
 from tensor_ir.types import FLOAT64, is_float
 
 
@@ -102,6 +102,5 @@ def _top_k(call: Call) -> list[Node]:
     x = call[0]
     axis, count = call.axis(x.rank), call.attr("k") if call.opset < 10 else call.dim(1)
     require(not isinstance(count, int) or count >= 0, "k is {}", count)
-    order = build.apply(ArgSort(axis, descending=bool(call.attr("largest", 1))), x)
-    places = build.slice_axis(order, axis, 0, count)
+    places = build.apply(TopK(axis, count, descending=bool(call.attr("largest", 1))), x)
     return [build.apply(GatherElements(axis), x, places), places]
