@@ -22,6 +22,7 @@ FAMILY = Family("algorithm", Stage.SCHEDULE)
 
 MAX_SEPARATE_PHASES = 64
 """Each is a convolution of its own, for the search to rewrite and for XLA to compile."""
+FEW_PHASES = 8
 
 T = TypeVar("T")
 
@@ -137,10 +138,14 @@ def _convolve_phase(op: Conv, x: Node, kernel: Node, axes: Sequence[_Phase | Non
 @FAMILY.rule(
     "(conv:op x kernel)", exact=False, fires=lambda s: _upsampling(s, 2), holds_back=lambda s: _upsampling(s, 1)
 )
-def dilated_transposed_conv_by_phases(root: Node, op: Conv, x: Node, kernel: Node) -> Node | None:
-    """dilated_transposed_conv(x, k) = interleave(conv(x, the taps of k that a phase meets) for each phase)"""
-    if not _has_phases(op) or not _is_dilated(op) or math.prod(op.spread) > MAX_SEPARATE_PHASES or 0 in root.shape:
+def transposed_conv_phase_by_phase(root: Node, op: Conv, x: Node, kernel: Node) -> Node | None:
+    """transposed_conv(x, k) = interleave(conv(x, the taps of k that a phase meets) for each phase)"""
+    count = math.prod(op.spread)
+    if not _has_phases(op) or count > MAX_SEPARATE_PHASES or 0 in root.shape:
         return None
+    uneven = any(sweep.size % gap for sweep, gap in zip(op.sweeps, op.spread, strict=True))
+    if not _is_dilated(op) and not (uneven and count <= FEW_PHASES):
+        return None  # One convolution computes all the phases, and wastes little or nothing.
     batch, *lengths, width = root.shape
     shape = (batch, *((length + gap - 1) // gap for length, gap in zip(lengths, op.spread, strict=True)), width)
     every = itertools.product(*map(_phases, op.sweeps, op.spread))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from egraph.rules.phases import dilated_transposed_conv_by_phases, transposed_conv_by_phases
+from egraph.rules.phases import transposed_conv_by_phases, transposed_conv_phase_by_phase
 from egraph.rules.transpose import channels_last
 from egraph.rules.windows import clip_conv_window, clip_pool_window
 from tensor_ir import build
@@ -77,8 +77,9 @@ def test_every_transposed_convolution_becomes_plain_ones(rank, symbolic):
         if 0 in op.infer(TensorType(FLOAT32, x.shape), TensorType(FLOAT32, kernel.shape)).shape:
             continue
         shapes = [(symbol("b"), symbol("n"), *x.shape[2:])] * symbolic
-        rules = transposed_conv_by_phases, dilated_transposed_conv_by_phases
-        (result,) = filter(None, (rewritten(rule, op, x, kernel, shapes=shapes) for rule in rules))
-        assert not any(isinstance(node.op, Conv) and node.op.spread for node in Graph((), (result,)).nodes)
+        rules = transposed_conv_by_phases, transposed_conv_phase_by_phase
+        results = tuple(filter(None, (rewritten(rule, op, x, kernel, shapes=shapes) for rule in rules)))
+        assert results
+        assert not any(isinstance(node.op, Conv) and node.op.spread for node in Graph((), results).nodes)
         checked += 1
     assert checked > 50
