@@ -15,6 +15,7 @@ from egraph.rules import (
     kernels,
     layout,
     merge,
+    phases,
     portable,
     recognize,
     reshape,
@@ -23,6 +24,7 @@ from egraph.rules import (
     simplify,
     slices,
     transpose,
+    windows,
     winograd,
 )
 from tensor_ir.errors import InvalidOptionError
@@ -43,6 +45,8 @@ _MODULES = (
     cudnn,
     layout,
     algorithm,
+    phases,
+    windows,
     winograd,
     integer,
     kernels,

@@ -7,6 +7,7 @@ from lowering.elementwise import JAX_FUNCTIONS
 from lowering.primitives import LOWERINGS
 from lowering.program import Program
 from tensor_ir import build
+from tensor_ir.dims import symbol
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
@@ -21,7 +22,7 @@ from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import Constant, DimValues, Iota, Parameter, Random
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce
+from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, TopK
 from tensor_ir.ops.table import OP_TABLE
 from tensor_ir.ops.window import Conv, Pool, Sweep
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, TensorType, is_float
@@ -33,6 +34,7 @@ X = normal(2, 3, 4)
 TIES = np.float32([[1, 3, 3, 0, 1], [2, 2, 2, 2, 2]])
 EMPTY = normal(2, 0, 4)
 WINDOW = (Sweep(), Sweep(2, 2, 1, 0), Sweep(2, 1, 1, 1, 2))
+FAR_WINDOW = (Sweep(9, 9, 0, 7), Sweep(3, 1, 3, 4, 4), Sweep(9, 2, 4, 5))
 EXAMPLES = [
     (DimValues((2, 5), TensorType(INT64, (2,))),),
     (Iota(5, FLOAT32),),
@@ -52,10 +54,13 @@ EXAMPLES = [
     (Concat(1), X, EMPTY, normal(2, 1, 4)),
     (Pad((0, 1, 2), (1, 0, 0)), X, np.array(7, np.float32)),
     (Gather(1), X, np.int64([[-1, 0], [9, -9]])),
+    *((Gather(0), normal(3, 2, 40), np.array(place)) for place in (-1, [9])),
     (GatherElements(2), X, np.int32([[[3, -1]], [[0, 1]]])),
     (GatherNd(1), X, np.int64([[[2], [-3]], [[0], [1]]])),
     (GatherNd(), X, np.zeros((2, 0), np.int64)),
     (Scatter(), X, np.int64([[1, -1], [0, 0]]), normal(2, 4)),
+    *((Scatter(), X, np.int32([place]), normal(1, 4)) for place in ([1, -1], [9, -9])),
+    (Scatter(), X, np.uint8([1]), normal(3, 4, seed=1)),
     (Scatter("add"), X, np.zeros((2, 0), np.int64), normal(2, 2, 3, 4)),
     (Scatter("add"), X > 0, np.int64([[1], [1]]), X < 0),
     *((Scatter(how), X, np.int64([[1], [1]]), normal(2, 3, 4, seed=1)) for how in ("add", "mul", "max", "min")),
@@ -66,11 +71,13 @@ EXAMPLES = [
     *((ArgReduce(how, 1), TIES) for how in ("max", "min")),
     *((Cumulative(how, 1), X) for how in ("sum", "prod", "max", "min")),
     *((ArgSort(1, descending), TIES) for descending in (False, True)),
+    *((TopK(1, 3, descending), TIES) for descending in (False, True)),
     (Dot.of("bik", "jbk", "jib"), X, normal(5, 2, 4)),
     (Dot.of("bki", "kj", "bij"), EMPTY, normal(0, 3)),
     (Conv(WINDOW[1:], 2, (0, 3, 1, 2), (3, 2, 0, 1)), normal(2, 5, 6, 4), normal(2, 2, 2, 6)),
     (Conv(WINDOW[2:], 1, (0, 1, 2), (0, 1, 2), spread=(2,)), X, normal(5, 3, 2)),
     *((Pool(how, WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
+    *((Pool(how, FAR_WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
     *((op, X) for op in (Softmax((1,)), LayerNorm((1, 2), 1e-5), RmsNorm((2,), 1e-5))),
 ]
 
@@ -131,6 +138,13 @@ def test_a_quotient_that_is_rounded_is_exact():
 def test_a_cast_down_and_back_still_rounds(wide, narrow):
     x = np.array([1 + np.finfo(wide).eps], wide)
     assert check(lambda x: [build.convert(build.convert(x, narrow), wide)], x)[0].tolist() == [1]
+
+
+def test_a_window_is_clipped_to_a_size_that_is_known_late():
+    x = build.parameter("x", TensorType(FLOAT32, (symbol("n"),)))
+    program = Program(Graph((x,), (Node(Pool("max", (Sweep(10**6, 10**6, 0, 10**6),)), [x]),), ("y",)))
+    assert program({"x": np.float32([1, 3, 2])})["y"].tolist() == [3]
+    assert "1000000" not in program.executables[0].compiled.as_text()
 
 
 def test_a_store_keeps_xla_from_fusing():
