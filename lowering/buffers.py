@@ -1,5 +1,7 @@
 """Moving arrays between NumPy and the device with as few copies as is safe."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -7,6 +9,7 @@ import numpy as np
 
 from lowering.devices import Platform, device
 from tensor_ir.types import Array
+from tensor_ir.weights import Weight
 
 _ALIGNMENT = 64
 """XLA's CPU client adopts a buffer that is aligned to this, and copies any other."""
@@ -14,11 +17,24 @@ _ALIGNMENT = 64
 _QUICKER_TO_COPY = 32 << 10
 
 
-def to_device(array: Array, platform: Platform = "cpu") -> jax.Array:
+def _aligned(count: int) -> Array:
+    space = np.empty(count + _ALIGNMENT, np.uint8)
+    return space[-space.ctypes.data % _ALIGNMENT :][:count]
+
+
+def place_weights(weights: Iterable[Weight], platform: Platform) -> dict[Weight, jax.Array]:
+    """On the CPU they share one block, since NumPy asks for huge pages for a large one, and kernels stream it faster."""
+    sizes = {weight: weight.type.nbytes + -weight.type.nbytes % _ALIGNMENT for weight in weights}
+    if platform != "cpu":
+        return {weight: to_device(weight.load(), platform) for weight in sizes}
+    block, starts = _aligned(sum(sizes.values())), itertools.accumulate(sizes.values(), initial=0)
+    return {weight: to_device(weight.load(), into=block[start:]) for weight, start in zip(sizes, starts, strict=False)}
+
+
+def to_device(array: Array, platform: Platform = "cpu", into: Array | None = None) -> jax.Array:
     """One copy, which nobody else can change and which keeps no file open."""
-    space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -space.ctypes.data % _ALIGNMENT
-    aligned = space[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    space = _aligned(array.nbytes) if into is None else into[: array.nbytes]
+    aligned = space.view(array.dtype).reshape(array.shape)
     aligned[...] = array
     # Naming the device in device_put makes JAX 0.10 refuse the array later, if its type is narrower than a byte.
     with jax.enable_x64(True), jax.default_device(device(platform)):

@@ -15,7 +15,7 @@ import numpy as np
 from jax.stages import Compiled
 
 from lowering.analysis import Analysis
-from lowering.buffers import take_from_device, to_device
+from lowering.buffers import place_weights, take_from_device
 from lowering.compile import RANDOM_SEED, Compiler, compile_graph
 from lowering.devices import ON_CPU, Settings, device
 from lowering.donation import donated_positions
@@ -73,8 +73,7 @@ class Program:
         if not self.polymorphic:
             self._executable_for(tuple(static(type_.shape) for type_ in self.inputs.values()))
         arguments = argument_weights(graph)
-        weights = dict.fromkeys([*arguments, *graph.defaults.values()])
-        self._placed = {weight: to_device(weight.load(), settings.platform) for weight in weights}
+        self._placed = place_weights([*arguments, *graph.defaults.values()], settings.platform)
         self._own_arrays = {id(array) for array in self._placed.values()}
         self._weights = [self._placed[weight] for weight in arguments]
 
