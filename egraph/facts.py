@@ -9,7 +9,10 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
+from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensor_ir.ops.leaves import Constant
+from tensor_ir.ties import arrangements
+from tensor_ir.weights import Weight
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.steps import before_steps
@@ -35,6 +38,15 @@ class Facts:
             for operand in dict.fromkeys(node.inputs):
                 users[operand].append(node)
         return users
+
+    def is_tied(self, constant: Node) -> bool:
+        """Whether a matmul reads this constant too, in any arrangement."""
+        return isinstance(constant.op, Constant) and arrangements(constant.op.weight)[-1] in self._multiplied
+
+    @cached_property
+    def _multiplied(self) -> set[Weight]:
+        read = (x for x, users in self.users.items() if any(isinstance(user.op, Dot | Transpose) for user in users))
+        return {arrangements(x.op.weight)[-1] for x in read if isinstance(x.op, Constant)}
 
     @cached_property
     def partly_used(self) -> set[Node]:

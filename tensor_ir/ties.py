@@ -8,7 +8,7 @@ from tensor_ir.ops.movement import Reshape, Transpose
 from tensor_ir.weights import Weight
 
 
-def _moves(weight: Weight) -> list[Weight]:
+def arrangements(weight: Weight) -> list[Weight]:
     """The weight, what it only rearranges, and so on."""
     chain = [weight]
     while isinstance(chain[-1].op, Transpose | Reshape):
@@ -18,12 +18,12 @@ def _moves(weight: Weight) -> list[Weight]:
 
 def keep_ties(graph: Graph) -> Graph:
     """The same graph, in which the arrangements of one weight are moves of a single constant."""
-    arrangements = Counter(_moves(weight)[-1] for weight in graph.weights())
-    if max(arrangements.values(), default=1) == 1:
+    counts = Counter(arrangements(weight)[-1] for weight in graph.weights())
+    if max(counts.values(), default=1) == 1:
         return graph
 
     def unfolded(node: Node, operands: list[Node]) -> Node:
-        if not isinstance(node.op, Constant) or arrangements[(chain := _moves(node.op.weight))[-1]] == 1:
+        if not isinstance(node.op, Constant) or counts[(chain := arrangements(node.op.weight))[-1]] == 1:
             return Node(node.op, operands)
         value = Node(Constant(chain.pop()))
         for op in filter(None, (step.op for step in reversed(chain))):

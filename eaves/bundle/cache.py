@@ -32,19 +32,21 @@ def compile_cached(graph: Graph, settings: Settings) -> Compiled:
     if (stored := entry.read()) is not None:
         return load_executable(stored, graph, settings)
     compiled = compile_lowered(entry.lowered, entry.options)
-    entry.write(dump_executable(compiled))
+    with suppress(JaxRuntimeError):  # XLA cannot write one whose temporaries it has split into several heaps.
+        entry.write(dump_executable(compiled))
     return compiled
 
 
-def executable_bytes(graph: Graph, compiled: Compiled, settings: Settings) -> bytes:
+def executable_bytes(graph: Graph, compiled: Compiled, settings: Settings) -> bytes | None:
     """XLA's bytes depend on what the process compiled before, so the first for this graph are kept and reused."""
     entry = _Entry(graph, settings)
     if (data := entry.read()) is None:
-        try:
+        # A program that sorts cannot be written once it has run, and one with several heaps not at all.
+        with suppress(JaxRuntimeError):
             data = dump_executable(compiled)
-        except JaxRuntimeError:  # A program that sorts cannot be written once it has run.
-            data = dump_executable(compile_lowered(entry.lowered, entry.options))
-        entry.write(data)
+        with suppress(JaxRuntimeError):
+            data = data or dump_executable(compile_lowered(entry.lowered, entry.options))
+            entry.write(data)
     return data
 
 

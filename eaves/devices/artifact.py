@@ -94,8 +94,8 @@ class XlaArtifact:
         """What a bundle carries, after the fingerprint of where it can be loaded."""
         if self.program.polymorphic:
             return None
-        compiled = self.program.executables[0].compiled
-        return fingerprint(self.settings), executable_bytes(self.graph, compiled, self.settings)
+        data = executable_bytes(self.graph, self.program.executables[0].compiled, self.settings)
+        return None if data is None else (fingerprint(self.settings), data)
 
     @property
     def compilation(self) -> Compilation:

@@ -10,7 +10,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
-from tensor_ir.ops.kernels.integer import ByteKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
     MAX_SWEEPS,
     BottleneckKernel,
@@ -68,6 +68,8 @@ def _call(node: Node) -> KernelCall | None:
             has_zeros = operands[3].shape[0] == 3
             sizes = [*_windows(shape, op.sweeps), op.groups, op.columns, op.small, has_zeros]
             return KernelCall("byte_conv", operands, sizes)
+        case QuantizeKernel():
+            return KernelCall("quantize", operands, [math.prod(shape)])
         case WinogradKernel():
             return KernelCall("winograd", operands, [*_windows(shape, op.sweeps), op.tile, op.columns])
         case DepthwiseKernel():

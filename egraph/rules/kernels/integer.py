@@ -6,7 +6,7 @@ import numpy as np
 
 from egraph.rule import Stage
 from egraph.rules.algorithm import kernel_matrix
-from egraph.rules.constants import elements
+from egraph.rules.constants import elements, uniform
 from egraph.rules.kernels.family import FAMILY, Matmul, with_channels_last
 from egraph.rules.shapes import wide_axes
 from egraph.sketch import Sketch
@@ -18,7 +18,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel
+from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS, DepthwiseKernel
 from tensor_ir.ops.kernels.packing import PANEL, fold, padded, panels, rearranged, written_out
 from tensor_ir.ops.leaves import Constant
@@ -207,3 +207,30 @@ def dequantized_kernel(op: Dot | Conv, x: Node, w: Node) -> Node | None:
         result = _in_bytes(op, left, right)
         return result and mul(result, build.reshape(left.scale, ()))
     return _in_bytes(op, left, replace(right, scale=mul(right.scale, build.reshape(left.scale, ()))))
+
+
+def _quantizing(s: Sketch, scale_shape: str) -> Node:
+    steps = build.add(build.call("round", build.div(s.x("a 3"), s.x(scale_shape))), 7)
+    return convert(build.call("clamp", steps, 0, 255), _UINT8)
+
+
+_STEPS = "(round (div x (broadcast scale)))"
+
+
+@FAMILY.rule(
+    f"(elementwise:narrow (clamp (add {_STEPS} (broadcast zero)) #low #high))",
+    f"(elementwise:narrow (clamp {_STEPS} #low #high))",
+    exact=True,
+    fires=lambda s: _quantizing(s, "1"),
+    holds_back=lambda s: _quantizing(s, "3"),
+)
+def quantize_kernel(
+    narrow: Elementwise, x: Node, scale: Node, low: Node, high: Node, zero: Node | None = None
+) -> Node | None:
+    """bytes(clamp(round(x / a) + p)) = one kernel, where a and p are one number each"""
+    numbers = scale, zero or constant(0, FLOAT32)
+    if narrow.to is None or narrow.to not in BYTES or x.dtype != FLOAT32 or any(product(n.shape) != 1 for n in numbers):
+        return None
+    limits = np.iinfo(narrow.to)
+    whole = (uniform(low), uniform(high)) == (limits.min, limits.max)
+    return Node(QuantizeKernel(narrow.to), [x, *(build.reshape(n, ()) for n in numbers)]) if whole else None

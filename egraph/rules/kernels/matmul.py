@@ -190,7 +190,7 @@ def gather_from_packed(op: Gather, table: Node, indices: Node, facts: Facts) -> 
     """gather(w, indices) = a kernel that reads w's panels, so that an embedding tied to a matmul is held once"""
     if op.axis or table.rank != 2 or not _is_weight(table) or indices.dtype not in (INT32, INT64):
         return None
-    if not any(isinstance(user.op, Dot | Transpose) for user in facts.users[table]):
+    if not facts.is_tied(table):
         return None
     if indices.dtype == INT64:
         indices = build.convert(build.call("clamp", indices, np.iinfo(INT32).min, np.iinfo(INT32).max), INT32)

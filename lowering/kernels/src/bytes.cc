@@ -215,27 +215,34 @@ class ByteConv {
   [[nodiscard]] static int32_t value(uint8_t flipped) { return kSignedRows ? static_cast<int8_t>(flipped) : flipped; }
 
   void pack(Index first, Index count, Index group, uint8_t* patches, Index stride, uint32_t* row_sums) const {
-    const Sweep& x = windows_.x;
-    const Index channels = channels_, depth = depth_, quads = quads_;
+    const Sweep x = windows_.x;
+    const Index channels = channels_, pixel = windows_.channels, depth = depth_, quads = quads_;
     const uint8_t flip = flip_, zero = zero_ ^ flip_;
     // Where they are to be widened, the bytes wait in the second half of their row.
     uint8_t* const bytes = patches + stride - quads * kQuad;
-    windows_.each_line(first, count, [&](Index row, Index number, Index line, Index position) {
-      for (Index tap = 0; tap < x.size; tap++) {
-        uint8_t* __restrict to = bytes + row * stride + (number * x.size + tap) * channels;
-        const Index place = x.place(position, tap);
-        if (line < 0 || !x.inside(place)) {
-          std::fill_n(to, channels, zero);
+    windows_.each_run(first, count, [&](const Windows::Run run) {
+      const uint8_t* const line = image_ + std::max<Index>(run.line, 0);
+      for (Index i = 0; i < run.rows; i++) {
+        uint8_t* const to = bytes + (run.first_row + i) * stride + run.taps_number * x.size * channels;
+        Index place = x.place(run.first_position + i, 0);
+        if (run.line >= 0 && channels == pixel && x.dilation == 1 && place >= 0 && place + x.size <= x.length) {
+          std::memcpy(to, line + place * pixel, x.size * channels);
           continue;
         }
-        const uint8_t* __restrict from = image_ + line + place * windows_.channels + group * channels;
-        for (Index i = 0; i < channels; i++) to[i] = from[i] ^ flip;
+        for (Index tap = 0; tap < x.size; tap++, place += x.dilation) {
+          if (run.line >= 0 && x.inside(place)) {
+            std::memcpy(to + tap * channels, line + place * pixel + group * channels, channels);
+          } else {
+            std::memset(to + tap * channels, zero ^ flip, channels);
+          }
+        }
       }
     });
     const Scratch<uint32_t> narrow(quads);
     for (Index row = 0; row < count; row++) {
       uint8_t* own = bytes + row * stride;
       std::fill(own + depth, own + quads * kQuad, 0);
+      for (Index i = 0; flip != 0 && i < quads * kQuad; i++) own[i] ^= flip;
       uint32_t sum = 0;
       for (Index i = 0; weight_zeros_ != nullptr && i < depth; i++) sum += value(own[i]) - value(zero);
       row_sums[row] = sum;
@@ -281,5 +288,24 @@ class ByteConv {
 }  // namespace
 
 void byte_conv(Call& call) { ByteConv(call).run(call.threads()); }
+
+// clamp(round(x / scale) + zero), to the last bit.
+void quantize(Call& call) {
+  constexpr Index kPiece = 1024;
+  const Index count = call.size(1);
+  const bool is_signed = call.result().dtype == DType::kInt8;
+  const float* x = call.input(count);
+  const Vec scale = splat(*call.input(1)), zero = splat(*call.input(1));
+  const Vec low = splat(is_signed ? -128 : 0), high = low + 255;
+  auto* result = call.output<uint8_t>(count, is_signed ? DType::kInt8 : DType::kUint8);
+  call.threads().in_runs(ceil_div(count, kPiece), kPiece, [&](Index begin, Index end) {
+    const float* from = x + begin * kPiece;
+    uint8_t* to = result + begin * kPiece;
+    each_vector(std::min(end * kPiece, count) - begin * kPiece, [=](Index i, auto lanes) EAVES_LAMBDA {
+      const Vec steps = at_most(at_least(rounded(load(from + i, lanes) / scale) + zero, low), high);
+      store(to + i, __builtin_convertvector(steps == steps ? steps : Vec{}, IntVec), lanes);
+    });
+  });
+}
 
 }  // namespace eaves

@@ -13,7 +13,7 @@ void run(std::string_view kernel, Call& call) {
       {"conv", conv},           {"copy", copy},
       {"depthwise", depthwise}, {"gather", gather},
       {"group_norm", group_norm}, {"pool", pool},
-      {"reduce", reduce},       {"row_norm", row_norm},
+      {"quantize", quantize}, {"reduce", reduce},       {"row_norm", row_norm},
       {"softmax", softmax},     {"winograd", winograd},
   };
   const auto* found = std::find_if(std::begin(kKernels), std::end(kKernels),

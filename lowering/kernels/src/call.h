@@ -121,6 +121,7 @@ void depthwise(Call& call);
 void gather(Call& call);
 void group_norm(Call& call);
 void pool(Call& call);
+void quantize(Call& call);
 void reduce(Call& call);
 void row_norm(Call& call);
 void softmax(Call& call);

@@ -18,26 +18,31 @@ class Patches {
         zeros_(by_line_ ? length_ : windows.channels, 0),
         borders_(by_line_ ? segments_ * count * length_ : 0),
         count_(count) {
-    const Sweep& x = windows.x;
-    const Index channels = windows.channels;
+    const Sweep x = windows.x;
+    const Index channels = windows.channels, length = length_;
+    const float* const zeros = zeros_.data();
     float* border = borders_.data();
-    windows.each_line(first, count, [&](Index row, Index number, Index line, Index position) {
-      if (!by_line_) {
-        for (Index tap = 0; tap < x.size; tap++) {
-          const Index place = x.place(position, tap);
-          table_[(number * x.size + tap) * count + row] =
-              line >= 0 && x.inside(place) ? image + line + place * channels : zeros_.data();
-        }
-        return;
+    windows.each_run(first, count, [&](const Windows::Run run) {
+      const Index width = by_line_ ? x.size : 1;
+      for (Index tap = 0; tap < x.size; tap += width) {
+        const float** starts = &table_[(by_line_ ? run.taps_number : run.taps_number * x.size + tap) * count + run.first_row];
+        const Index first_place = x.place(run.first_position, tap);
+        const auto at_border = [&](Index i) {
+          const Index place = first_place + i * x.stride;
+          const Index begin = std::max<Index>(place, 0), end = std::min(place + width, x.length);
+          if (run.line >= 0 && end - begin == width) return false;
+          starts[i] = run.line < 0 || begin >= end ? zeros : border;
+          if (starts[i] == zeros) return true;
+          std::fill_n(border, length, 0);
+          std::copy_n(image + run.line + begin * channels, (end - begin) * channels, border + (begin - place) * channels);
+          border += length;
+          return true;
+        };
+        Index begin = 0, end = run.rows;
+        while (begin < end && at_border(begin)) begin++;
+        while (begin < end && at_border(end - 1)) end--;
+        for (Index i = begin; i < end; i++) starts[i] = image + (run.line + (first_place + i * x.stride) * channels);
       }
-      const Index begin = x.first_tap(position), taps = x.end_tap(position) - begin;
-      const float*& start = table_[number * count + row];
-      start = line < 0 || taps == 0 ? zeros_.data() : image + line + x.place(position, begin) * channels;
-      if (line < 0 || taps == 0 || taps == x.size) return;
-      std::fill_n(border, length_, 0);
-      std::copy_n(start, taps * channels, border + begin * channels);
-      start = border;
-      border += length_;
     });
   }
 

@@ -14,17 +14,24 @@ struct Run {
   const float* const* pixels;
   const float* weights;
   Index lines, size, channels;
+  // Where the sums go. A plain sink's epilogue is applied on the way.
+  const Sink* sink;
 };
 
 // With the window's size and stride known, each pixel is loaded once for all the windows that see it.
 // A size of 0 stands for any window, and `pixels` then lists each tap's.
 template <int Size, int Stride>
-void convolve(const Run& run, Index first_channel, Index channels, float* sums) {
+void convolve(const Run& run, Index first_channel, Index channels) {
+  const Vec low = splat(run.sink->low()), high = splat(run.sink->high());
+  const float* const bias = run.sink->bias;
+  float* const results = run.sink->data;
+  const Index stride = run.sink->stride;
   each_vector(channels, [&](Index start, auto lanes) EAVES_LAMBDA {
     const Index channel = first_channel + start;
     const float* const* pixels = run.pixels;
     const float* weights = run.weights + channel;
-    Vec totals[kPixels] = {};
+    Vec totals[kPixels];
+    EAVES_UNROLL for (Vec& total : totals) total = bias != nullptr ? load(bias + start, lanes) : Vec{};
     if constexpr (Size == 0) {
       for (Index tap = 0; tap < run.lines * run.size; tap++) {
         const Vec w = load(weights + tap * run.channels, lanes);
@@ -43,7 +50,8 @@ void convolve(const Run& run, Index first_channel, Index channels, float* sums) 
         }
       }
     }
-    EAVES_UNROLL for (int i = 0; i < kPixels; i++) store(sums + i * kChunk + start, totals[i]);
+    EAVES_UNROLL for (int i = 0; i < kPixels; i++) {
+ store(results + i * stride + start, at_most(at_least(totals[i], low), high), lanes); }
   });
 }
 
@@ -63,25 +71,41 @@ class Depthwise {
   // One line of results from position `begin` to `end`. The lines that it sees are null where they are padding.
   void line(const float* const* lines, Index begin, Index end, const Sink& sink) const {
     alignas(kCacheLine) float sums[kPixels * kChunk];
-    const Run run{pixels_.data(), weights_, lines_, x_.size, channels_};
+    const Sink to_sums{sums, kChunk};
     for (Index position = begin; position < end; position += kPixels) {
-      for (Index i = 0; i < per_line_; i++) {
-        const Index place = sliding_ ? x_.place(position, i) : x_.place(position + i % kPixels, i / kPixels);
-        for (Index line = 0; line < lines_; line++) {
-          const bool inside = lines[line] != nullptr && x_.inside(place);
-          pixels_[line * per_line_ + i] = inside ? lines[line] + place * channels_ : zeros_.data();
-        }
+      find_pixels(lines, position);
+      const Sink own = sink.at(position, 0);
+      if (own.is_plain() && own.join == Join::kNone && position + kPixels <= end) {
+        convolve_({pixels_.data(), weights_, lines_, x_.size, channels_, &own}, 0, channels_);
+        continue;
       }
       for (Index channel = 0; channel < channels_; channel += kChunk) {
         const Index width = std::min(kChunk, channels_ - channel);
-        convolve_(run, channel, width, sums);
-        sink.at(position, channel).write(sums, kChunk, std::min<Index>(kPixels, end - position), width);
+        convolve_({pixels_.data(), weights_, lines_, x_.size, channels_, &to_sums}, channel, width);
+        own.at(0, channel).write(sums, kChunk, std::min<Index>(kPixels, end - position), width);
       }
     }
   }
 
  private:
-  using Kernel = void (*)(const Run&, Index, Index, float*);
+  using Kernel = void (*)(const Run&, Index, Index);
+
+  void find_pixels(const float* const* lines, Index position) const {
+    const Index count = per_line_, channels = channels_, first = x_.place(position, 0);
+    const bool inside = sliding_ && first >= 0 && first + count <= x_.length;
+    for (Index number = 0; number < lines_; number++) {
+      const float *const line = lines[number], *const zeros = zeros_.data();
+      const float** __restrict pixels = &pixels_[number * count];
+      if (inside && line != nullptr) {
+        for (Index i = 0; i < count; i++) pixels[i] = line + (first + i) * channels;
+        continue;
+      }
+      for (Index i = 0; i < count; i++) {
+        const Index place = sliding_ ? first + i : x_.place(position + i % kPixels, i / kPixels);
+        pixels[i] = line != nullptr && x_.inside(place) ? line + place * channels : zeros;
+      }
+    }
+  }
 
   static Kernel kernel_for(const Sweep& x) {
     if (x.dilation == 1 && x.stride <= 2) {
@@ -118,9 +142,8 @@ void depthwise(Call& call) {
     const Scratch<const float*> lines(windows.z.size * windows.y.size);
     for (Index piece = begin; piece < end; piece++) {
       const Index first = piece / pieces * width, start = piece % pieces * kLongestPiece;
-      windows.each_line(first, 1, [&](Index /*row*/, Index number, Index line, Index /*position*/) {
-        lines[number] = line < 0 ? nullptr : image + line;
-      });
+      windows.each_run(first, 1,
+                       [&](const auto run) { lines[run.taps_number] = run.line < 0 ? nullptr : image + run.line; });
       convolution.line(lines.data(), start, std::min(start + kLongestPiece, width), sink.at(first, 0));
     }
   });

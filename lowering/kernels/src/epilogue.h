@@ -36,9 +36,12 @@ struct Sink {
     return moved;
   }
 
-  [[nodiscard]] bool only_clips() const {
-    return join == Join::kNone && (activation == Activation::kNone || activation == Activation::kClip);
+  // Whether it is simple enough for a micro-kernel to apply in its registers: a bias, a term and a clip.
+  [[nodiscard]] bool is_plain() const {
+    return scale == nullptr && join <= Join::kAddBefore && activation <= Activation::kClip;
   }
+  [[nodiscard]] float low() const { return activation == Activation::kClip ? alpha : -kInfinity; }
+  [[nodiscard]] float high() const { return activation == Activation::kClip ? beta : kInfinity; }
 
   // Rows of `from` may be read up to the end of their last vector.
   void write(const float* from, Index from_stride, Index rows, Index columns) const;

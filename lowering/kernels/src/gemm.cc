@@ -17,8 +17,8 @@ const Index kMaxRows = tune("MC", 264);
 
 // As many as have their sums in three quarters of the registers.
 constexpr int panels_per_tile(int rows) {
-  const int fit = kRegisters * 3 / 4 / (rows * kPanelVectors);
-  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+  constexpr int kFit = kRegisters * 3 / 4 / kPanelVectors;
+  return 4 * rows <= kFit ? 4 : 2 * rows <= kFit ? 2 : 1;
 }
 
 struct Tile {
@@ -31,7 +31,11 @@ struct Tile {
   Index b_panel_bytes;
   float* c;
   Index c_stride;
-  bool add;
+  // What is added to the sums, if anything: a matrix, and a row. With the latter, they are also clipped.
+  const float* term;
+  Index term_stride;
+  const float* bias;
+  float low, high;
   // Walks through a part of the next block of weights, which then comes from memory while this one is multiplied.
   uintptr_t ahead;
   Index ahead_step;
@@ -82,19 +86,21 @@ void micro_kernel(const Tile& tile) {
     }
   }
   float* const c = tile.c;
-  const Index c_stride = tile.c_stride;
-  const auto finish = [&](auto value) EAVES_LAMBDA {
+  const float *const term = tile.term, *const bias = tile.bias;
+  const Index c_stride = tile.c_stride, term_stride = tile.term_stride;
+  const Vec low = splat(tile.low), high = splat(tile.high);
+  const auto finish = [&](bool adds_term, bool adds_bias) EAVES_LAMBDA {
     EAVES_UNROLL for (int i = 0; i < RowCount; i++) {
       EAVES_UNROLL for (int j = 0; j < kVectors; j++) {
-        float* const to = c + i * c_stride + j * kLanes;
-        store(to, value(sums[i][j], to));
+        const Vec x = adds_term ? sums[i][j] + load(term + i * term_stride + j * kLanes) : sums[i][j];
+        store(c + i * c_stride + j * kLanes, adds_bias ? at_most(at_least(x + load(bias + j * kLanes), low), high) : x);
       }
     }
   };
-  if (tile.add) {
-    finish([](Vec sum, const float* to) EAVES_LAMBDA { return sum + load(to); });
+  if (bias != nullptr) {
+    term != nullptr ? finish(true, true) : finish(false, true);
   } else {
-    finish([](Vec sum, const float* /*to*/) EAVES_LAMBDA { return sum; });
+    term != nullptr ? finish(true, false) : finish(false, false);
   }
 }
 
@@ -143,41 +149,48 @@ void prefetch_tile(const float* start, Index stride, Index rows, Index columns) 
 
 void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index columns, const Target& target,
                     const Ahead& ahead) {
+  static constexpr float kNoBias[kBlockColumns] = {};
   const MicroKernel* kernels = micro_kernels(b.dtype);
   const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(a.count, kTileRows);
-  const Index turns = std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)) / kBlockPanels, 1);
+  const Sink* const sink = target.sink;
+  const float* const other = sink != nullptr ? sink->other : nullptr;
+  const bool direct = sink != nullptr && sink->is_plain() && columns % kPanel == 0 && (other == nullptr || !target.add);
+  // Each tile's first column, in the first row.
+  float* const c = direct ? sink->data : target.c;
+  const float* const term = target.add ? target.c : direct ? other : nullptr;
+  const float* const bias = !direct ? nullptr : sink->bias != nullptr ? sink->bias : kNoBias;
   const float* starts[kTileRows];
   Tile tile{starts, a.count, a.offset + pass.start, pass.segments, pass.length};
   tile.b_panel_bytes = b.panel_bytes();
-  tile.c_stride = target.c_stride;
-  tile.add = target.add;
-  tile.ahead_step = std::min<Index>(ceil_div(2 * ahead.row_bytes, turns), kCacheLine);
+  tile.c_stride = direct ? sink->stride : target.c_stride;
+  tile.term_stride = target.add ? target.c_stride : tile.c_stride;
+  if (direct) tile.low = sink->low(), tile.high = sink->high();
+  const auto turns = static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)), 1));
+  tile.ahead_step = std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / turns + 1, kCacheLine);
   const Index ahead_per_turn = tile.ahead_step * (pass.length / 2) * pass.segments;
-  // Tiles of nearly equal height, as a last one of a row or two would be slow.
-  const Index height = a.count / tiles, taller = a.count % tiles;
+  // The last tiles are a row lower, rather than the very last one being a row or two high, which is slow.
+  const Index spare = tiles * kTileRows - a.count;
   for (Index number = 0, row = 0, turn = 0; number < tiles; number++) {
-    const int rows = static_cast<int>(number < taller ? height + 1 : height);
+    const Index left = tiles - number;
+    const Index rows = spare > tiles ? ceil_div(a.count - row, left) : left > spare ? kTileRows : kTileRows - 1;
     if (a.table != nullptr) {
       tile.a = a.table + pass.segment * a.count + row;
     } else {
-      for (int i = 0; i < rows; i++) starts[i] = a.first + (row + i) * a.stride;
+      EAVES_UNROLL for (Index i = 0; i < kTileRows; i++) starts[i] = a.first + (row + std::min(i, rows - 1)) * a.stride;
     }
-    float* const c = target.c + (target.keeps_rows ? row * target.c_stride : 0);
-    Sink sink;
-    if (target.sink != nullptr) {
-      sink = target.sink->at(row, 0);
-      prefetch_tile(sink.data, sink.stride, rows, columns);
-      if (sink.other != nullptr) prefetch_tile(sink.other, sink.stride, rows, columns);
-    }
+    if (other != nullptr) prefetch_tile(other + row * sink->stride, sink->stride, rows, columns);
+    float* const sums = c + (direct || target.keeps_rows ? row * tile.c_stride : 0);
     for (Index panel = 0; panel < panels; turn++) {
-      const Index width = std::min<Index>(panels - panel, panels_per_tile(rows));
-      tile.b = b.from_panel(panel).data;
-      tile.c = c + panel * kPanel;
+      const Index width = std::min<Index>(panels - panel, panels_per_tile(static_cast<int>(rows)));
+      tile.b = b.data + panel * tile.b_panel_bytes;
+      tile.c = sums + panel * kPanel;
+      if (term != nullptr) tile.term = term + row * tile.term_stride + panel * kPanel;
+      if (bias != nullptr) tile.bias = bias + panel * kPanel;
       tile.ahead = ahead.start + turn % kBlockPanels * ahead.panel_bytes + turn / kBlockPanels * ahead_per_turn;
       kernels[(rows - 1) * kBlockPanels + width - 1](tile);
       panel += width;
     }
-    if (target.sink != nullptr) sink.write(c, target.c_stride, rows, columns);
+    if (sink != nullptr && !direct) sink->at(row, 0).write(sums, target.c_stride, rows, columns);
     row += rows;
   }
 }

@@ -132,6 +132,19 @@ EAVES_INLINE IntVec load(const uint8_t* from, int64_t count) {
   return load(bytes, Whole{});
 }
 
+// The lowest byte of each lane.
+EAVES_INLINE void store(uint8_t* to, IntVec x, int64_t count) {
+#if defined(EAVES_AVX2)
+  const __m256i lowest = _mm256_shuffle_epi8(bits_as<__m256i>(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(lowest), _mm256_extracti128_si256(lowest, 1));
+#else
+  const auto bytes = __builtin_convertvector(x, Lanes<uint8_t>::Type);
+#endif
+  std::memcpy(to, &bytes, count);
+}
+
+EAVES_INLINE void store(uint8_t* to, IntVec x, Whole /*all*/) { store(to, x, kLanes); }
+
 EAVES_INLINE Vec load(const BFloat16* from) {
 #if defined(EAVES_AVX512)
   return bits_as<Vec>(bits_as<BitVec>(_mm512_cvtepu16_epi32(read<__m256i>(from))) << 16);
@@ -253,6 +266,20 @@ EAVES_INLINE void transpose(const float* from, int64_t from_stride, int64_t rows
   }
 }
 
+// Halves go to the even neighbour.
+EAVES_INLINE Vec rounded(Vec x) {
+#if defined(EAVES_AVX512)
+  return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(EAVES_AVX2)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(EAVES_NEON)
+  return vrndnq_f32(x);
+#else
+  for (int lane = 0; lane < kLanes; lane++) x[lane] = __builtin_rintf(x[lane]);
+  return x;
+#endif
+}
+
 constexpr float kLog2E = 1.44269504F;
 
 // Within 2e-7 of its value. It is 0 below the normal numbers, which XLA flushes too.
@@ -260,13 +287,9 @@ EAVES_INLINE Vec exp2(Vec x) {
   x = at_most(at_least(x, splat(-127)), splat(128));
   // Adding this rounds to a whole number, and leaves that number's biased exponent in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  const Vec rounded = x + kRounder, f = x - (rounded - kRounder);
-  const Vec power = ((((1.3264742e-3F * f + 9.671518e-3F) * f + 5.5507338e-2F) * f + 0.24022242F) * f + 0.69314698F) * f;
-  return (power + 1.F) * bits_as<Vec>(bits_as<BitVec>(rounded) << 23);
-}
-
-EAVES_INLINE void prefetch_to_l1(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);  // NOLINT(performance-no-int-to-ptr)
+  const Vec whole = x + kRounder, f = x - (whole - kRounder);
+  const Vec slope = (((1.3264742e-3F * f + 9.671518e-3F) * f + 5.5507338e-2F) * f + 0.24022242F) * f + 0.69314698F;
+  return (slope * f + 1.F) * bits_as<Vec>(bits_as<BitVec>(whole) << 23);
 }
 
 EAVES_INLINE void prefetch_to_l2(uintptr_t address) {

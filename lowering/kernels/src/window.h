@@ -71,14 +71,22 @@ struct Windows {
     return ((at.image * z.length + depth) * y.length + height) * x.length * channels;
   }
 
-  // Calls `body(row, line_number, line, x_position)` for each line of taps of each of `rows` windows.
+  // Neighbouring windows of one line of the result, and the line of the image that one line of their taps sees.
+  struct Run {
+    Index first_row, rows, first_position, taps_number, line;
+  };
+
+  // Calls `body(run)` for runs that cover each line of taps of `rows` windows from number `first` on.
   template <class Body>
-  void each_line(Index first, Index rows, const Body& body) const {
+  void each_run(Index first, Index rows, const Body& body) const {
     Position at = position(first);
-    for (Index row = 0; row < rows; row++, advance(at)) {
+    for (Index row = 0; row < rows; advance(at)) {
+      const Index count = std::min(rows - row, x.positions - at.x);
       for (Index z_tap = 0, number = 0; z_tap < z.size; z_tap++) {
-        for (Index y_tap = 0; y_tap < y.size; y_tap++) body(row, number++, line(at, z_tap, y_tap), at.x);
+        for (Index y_tap = 0; y_tap < y.size; y_tap++) body(Run{row, count, at.x, number++, line(at, z_tap, y_tap)});
       }
+      row += count;
+      at.x += count - 1;
     }
   }
 };

@@ -9,11 +9,11 @@ from tensor_ir.dims import Dim, is_static, static
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.byte_dot import INT8
-from tensor_ir.ops.kernels.epilogue import KernelWithEpilogue
+from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.matmul import convolved, swept, tap_count
 from tensor_ir.ops.kernels.packing import PANEL, panels
 from tensor_ir.ops.window import Sweep
-from tensor_ir.types import FLOAT32, INT32, TensorType
+from tensor_ir.types import FLOAT32, INT32, DType, TensorType
 
 QUAD = 4
 """The steps of the depth that lie together for each column."""
@@ -54,3 +54,19 @@ class ByteKernel(KernelWithEpilogue):
         matrix = build.sub(matrix, part(by_column, 2, 1)) if by_column.shape[0] == 3 else matrix
         sums = convolved(build.sub(build.convert(x, INT32), build.convert(zero, INT32)), matrix, self.sweeps)
         return build.convert(build.add(sums, build.reshape(part(by_column, 1, 1), sums.shape[-1:])), FLOAT32)
+
+
+@dataclass(frozen=True)
+class QuantizeKernel(Kernel):
+    """round(x / scale) + zero, clamped to the range of `to`. The scale and the zero point are one number each."""
+
+    to: DType
+
+    def infer(self, x: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
+        fits = self.to in BYTES and x.dtype == FLOAT32 and scale == zero == x.with_shape(())
+        require(fits, "cannot quantize {} to {}", x, self.to)
+        return TensorType(self.to, x.shape)
+
+    def expand(self, x: Node, scale: Node, zero: Node) -> Node:
+        steps, limits = build.add(build.call("round", build.div(x, scale)), zero), np.iinfo(self.to)
+        return build.convert(build.call("clamp", steps, limits.min, limits.max), self.to)
