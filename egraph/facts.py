@@ -9,14 +9,14 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.leaves import Constant
-from tensor_ir.ties import arrangements
-from tensor_ir.weights import Weight
+from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.steps import before_steps
+from tensor_ir.ties import arrangements
 from tensor_ir.types import is_float
+from tensor_ir.weights import Weight
 
 
 def _takes_fewer(op: Gather, table: Node, indices: Node) -> bool:

@@ -1,6 +1,7 @@
 """The search: for each stage, saturate and take the cheapest graph that keeps the weights within their budget."""
 
 import gc
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -31,8 +32,10 @@ from tensor_ir.regions import hoist_invariants
 FREE_WEIGHT_BYTES = 16 * 1024
 """What the weights may always grow by, so that a model with almost none can still fold."""
 
-_SECONDS_PER_WEIGHT_BYTE = (1e-13, 1e-11, 1e-10, 1e-9, 1e-6)
+_SECONDS_PER_WEIGHT_BYTE = (1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-6)
 """What a stored byte is charged in extraction. The charge rises until the weights fit their budget."""
+_CLOSE_ENOUGH = 2
+"""The ratio between a charge that is too low and one that is not, at which bisecting stops."""
 _DEEP_NODES = 1200
 _MOST_DISTINCT = 0.25
 """In a smaller or more varied graph, solving the distinct layers twice more would cost what it saves."""
@@ -146,12 +149,9 @@ class _Search:
             self.limits.add(saturated.stop_reason)
         with self._timed("extract"):
             chooser, before = Chooser(graph, saturated.terms, self.pricing), weight_bytes(graph)
-            for charge in _SECONDS_PER_WEIGHT_BYTE:
-                choice = chooser.cheapest(charge, self._effort.extraction)
-                growth = weight_bytes(choice.graph) - before
-                if growth <= self._spare_bytes:
-                    break
-            else:
+            charge, choice = self._within_budget(chooser, before + self._spare_bytes)
+            growth = weight_bytes(choice.graph) - before
+            if growth > self._spare_bytes:
                 self.limits.add("weight budget")
             kept = growth <= self._spare_bytes and self._may_replace(graph, choice.graph)
         trace = StageTrace(stage, graph, saturated.terms, chooser, charge, choice, kept)
@@ -165,6 +165,25 @@ class _Search:
         self._spare_bytes -= growth
         self.used += choice.rules
         return choice.graph
+
+    def _within_budget(self, chooser: Chooser, budget: int) -> tuple[float, Choice]:
+        """The choice at about the lowest charge for a byte of weight that keeps the weights within their budget."""
+
+        def attempt(charge: float) -> tuple[bool, Choice]:
+            choice = chooser.cheapest(charge, self._effort.extraction)
+            return weight_bytes(choice.graph) <= budget, choice
+
+        low = 0.0
+        for high in _SECONDS_PER_WEIGHT_BYTE:
+            fits, best = attempt(high)
+            if fits:
+                break
+            low = high
+        while fits and low > _SECONDS_PER_WEIGHT_BYTE[0] and high > _CLOSE_ENOUGH * low and self._effort.extraction:
+            middle = math.sqrt(low * high)
+            also_fits, choice = attempt(middle)
+            low, high, best = (low, middle, choice) if also_fits else (middle, high, best)
+        return high, best
 
     def _dead_ends(self, graph: Graph, rules: Sequence[Rule]) -> Set[Signature]:
         """Solve a deep model's distinct layers first, so that their repeats get only the rewrites that paid."""

@@ -14,12 +14,14 @@ from eaves.files import refusing_unwritable, replacing
 from eaves.report import Record
 from eaves.stages import Progress
 from eaves.tuning.fit import Sample, fit, log_errors
+from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.probes import PROBES, Probe, as_graph, reference
 from eaves.tuning.stopwatch import Stopwatch
 from eaves.tuning.store import device_key, profile_path
 from egraph.cost.profile import Profile, load_profile
+from lowering.kernels.ffi import kernels_are_loaded
 
-_SECONDS_FOR_PROBES = 70
+_SECONDS_FOR_PROBES = 80
 """A slow device is fitted to the probes that it got through, so that the whole stays under two minutes."""
 
 
@@ -41,7 +43,8 @@ def calibrate(output: str | PathLike[str] | None = None, *, progress: Progress |
     with refusing_unwritable(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            samples = [sample for forms in measure(PROBES, _SECONDS_FOR_PROBES, progress) for sample in forms.values()]
+            probes = (*PROBES, *(KERNEL_PROBES if kernels_are_loaded() else ()))
+            samples = [sample for forms in measure(probes, _SECONDS_FOR_PROBES, progress) for sample in forms.values()]
             if progress:
                 progress("fit")
             builtin = load_profile("cpu")
@@ -62,7 +65,8 @@ def measure(probes: Sequence[Probe], seconds: float, progress: Progress | None =
         if progress:
             progress(f"probe {len(timed) + 1} of {len(probes)}")
         graphs = {name: as_graph(form) for name, form in probe().items()}
-        times = stopwatch.relative_times(list(graphs.values()))
+        chains, counts = zip(*map(repeated, graphs.values()), strict=True)
+        times = (seconds / count for seconds, count in zip(stopwatch.relative_times(chains), counts, strict=True))
         timed.append({name: Sample(graph, each) for (name, graph), each in zip(graphs.items(), times, strict=True)})
     unit = stopwatch.unit_seconds
     return [{name: Sample(each.graph, each.seconds * unit) for name, each in forms.items()} for forms in timed]

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from egraph.cost.profile import Profile
+from egraph.cost.profile import Profile, with_scaled_kernels
 from egraph.cost.roofline import Roofline
 from egraph.estimate import predicted_seconds
 from egraph.pricing import Pricing
 from tensor_ir.graph import Graph
+from tensor_ir.ops.kernels.epilogue import has_kernels
 from tensor_ir.types import Array
 
 _KEPT = {"cache_bytes", "reused_bytes", "float32"}
@@ -34,8 +35,16 @@ def log_errors(profile: Profile, samples: Sequence[Sample]) -> Array:
 
 
 def fit(start: Profile, samples: Sequence[Sample]) -> Profile:
+    """XLA's figures and those of Eaves's own kernels are fitted apart, which is several times quicker."""
+    own = [sample for sample in samples if has_kernels(sample.graph)]
+    fitted = _fit(start, [sample for sample in samples if sample not in own], kernels=False)
+    return _fit(fitted, own, kernels=True) if own else with_scaled_kernels(fitted, start)
+
+
+def _fit(start: Profile, samples: Sequence[Sample], *, kernels: bool) -> Profile:
     figures = start.model_dump()
     tables: list[dict[str, Any]] = [figures, *(value for value in figures.values() if isinstance(value, dict))]
+    tables = [table for table in tables if (table is figures["kernels"]) == kernels]
     free = [(table, key, x) for table in tables for key, x in table.items() if type(x) is float and key not in _KEPT]
 
     def profile(logs: Array, digits: int = 12) -> Profile:

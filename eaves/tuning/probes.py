@@ -13,6 +13,7 @@ from egraph.cost.roofline import Roofline
 from egraph.pricing import Pricing
 from egraph.rules import algorithm
 from egraph.rules.winograd import in_tiles
+from lowering.kernels.ffi import kernels_are_loaded
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node
@@ -21,6 +22,8 @@ from tensor_ir.ops.byte_dot import INT8, ByteDot
 from tensor_ir.ops.composite import LayerNorm, Softmax
 from tensor_ir.ops.control import Store
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.kernels.matmul import MatmulKernel
+from tensor_ir.ops.kernels.packing import PANEL, panels
 from tensor_ir.ops.leaves import Parameter
 from tensor_ir.ops.window import Conv, Pool, Sweep, channels_first, channels_last
 from tensor_ir.ops.winograd import TILES
@@ -30,13 +33,15 @@ Forms: TypeAlias = dict[str, Node]
 Probe: TypeAlias = Callable[[], Forms]
 
 _MAX_ROWS_AFTER_WEIGHT = 128
+_LONG_PRODUCT = 5e7
+"""Multiply-adds, beside which the start of a kernel does not count."""
 
 
-def _input(*shape: int, dtype: DType = FLOAT32, name: str = "x") -> Node:
+def new_input(*shape: int, dtype: DType = FLOAT32, name: str = "x") -> Node:
     return build.parameter(name, TensorType(dtype, shape))
 
 
-def _weight(*shape: int, dtype: DType = FLOAT32) -> Node:
+def new_weight(*shape: int, dtype: DType = FLOAT32) -> Node:
     return placeholder_weight(TensorType(dtype, shape))
 
 
@@ -56,57 +61,62 @@ def _activated(x: Node) -> Node:
 
 
 def product(rows: int, depth: int, columns: int) -> Forms:
-    x = _input(rows, depth)
+    x = new_input(rows, depth)
     forms = {
-        "weight K by N": build.apply(Dot.of("ik", "kj", "ij"), x, _weight(depth, columns)),
-        "weight N by K": build.apply(Dot.of("ik", "jk", "ij"), x, _weight(columns, depth)),
+        "weight K by N": build.apply(Dot.of("ik", "kj", "ij"), x, new_weight(depth, columns)),
+        "weight N by K": build.apply(Dot.of("ik", "jk", "ij"), x, new_weight(columns, depth)),
     }
     if 1 < rows <= _MAX_ROWS_AFTER_WEIGHT:
-        forms["weight first"] = build.apply(Dot.of("jk", "ki", "ji"), _weight(columns, depth), _input(depth, rows))
-    return {name: _activated(form) for name, form in forms.items()}
+        forms["weight first"] = build.apply(
+            Dot.of("jk", "ki", "ji"), new_weight(columns, depth), new_input(depth, rows)
+        )
+    forms = {name: _activated(form) for name, form in forms.items()}
+    if rows * depth * columns >= _LONG_PRODUCT and kernels_are_loaded():
+        forms["kernel"] = Node(MatmulKernel(columns), [x, new_weight(panels(columns), depth, PANEL)])
+    return forms
 
 
 def convolution(side: int, depth: int, features: int, window: int, stride: int = 1, groups: int = 1) -> Forms:
     sweeps = (Sweep(window, stride, window // 2, window // 2),) * 2
     op = Conv(sweeps, groups, channels_last(4), (3, 2, 0, 1))
-    x, kernel = _input(1, side, side, depth), _weight(window, window, depth // groups, features)
+    x, kernel = new_input(1, side, side, depth), new_weight(window, window, depth // groups, features)
     captures = {"root": build.apply(op, x, kernel), "op": op, "x": x, "kernel": kernel}
     rules = (algorithm.conv_as_patches, algorithm.grouped_conv_as_patches, algorithm.depthwise_conv_as_shifts)
     forms = {"channels last": build.apply(op, x, kernel)} | {rule.name: rule.apply(captures) for rule in rules}
     if (window, stride, groups) == (3, 1, 1):
         forms |= {f"winograd {tile}": in_tiles(op, x, kernel, tile) for tile in TILES}
     first = replace(op, layout=channels_first(4), kernel_layout=channels_first(4))
-    plain = _input(1, depth, side, side), _weight(features, depth // groups, window, window)
+    plain = new_input(1, depth, side, side), new_weight(features, depth // groups, window, window)
     forms["channels first"] = build.apply(first, *plain)
     return {name: _activated(form) for name, form in forms.items() if form}
 
 
 def attention(heads: int, length: int, depth: int) -> Forms:
     op = Attention(Dot.of("hik", "hkj", "hij"), Dot.of("hij", "hjd", "hid"))
-    q, v = (_input(heads, length, depth, name=name) for name in "qv")
-    operands = q, _input(heads, depth, length, name="k"), v
+    q, v = (new_input(heads, length, depth, name=name) for name in "qv")
+    operands = q, new_input(heads, depth, length, name="k"), v
     return {"whole": build.apply(op, *operands), "by head": build.apply(replace(op, looped=1), *operands)}
 
 
 def max_pool(side: int, channels: int, window: int, stride: int) -> Forms:
     sweep = Sweep(window, stride, window // 2, window // 2)
-    op, x = Pool("max", (Sweep(), sweep, sweep, Sweep())), _input(1, side, side, channels)
+    op, x = Pool("max", (Sweep(), sweep, sweep, Sweep())), new_input(1, side, side, channels)
     forms = {"window": build.apply(op, x), "shifts": algorithm.max_pool_as_shifts.apply({"op": op, "x": x})}
     return {name: form for name, form in forms.items() if form}
 
 
-def _alone(make: Callable[[Node], Node], *shape: int, dtype: DType = FLOAT32) -> Probe:
-    return lambda: {"only": make(_input(*shape, dtype=dtype))}
+def alone(make: Callable[[Node], Node], *shape: int, dtype: DType = FLOAT32) -> Probe:
+    return lambda: {"only": make(new_input(*shape, dtype=dtype))}
 
 
 def _square_product(x: Node) -> Node:
-    op, weight = Dot.of("ik", "kj", "ij"), _weight(512, 512, dtype=x.dtype)
+    op, weight = Dot.of("ik", "kj", "ij"), new_weight(512, 512, dtype=x.dtype)
     return build.apply(ByteDot(op) if x.dtype == INT8 else op, x, weight)
 
 
 def _many_kernels(x: Node) -> Node:
     for _ in range(12):
-        x = build.apply(LayerNorm((1,), 1e-5), build.matmul(x, _weight(128, 128)))
+        x = build.apply(LayerNorm((1,), 1e-5), build.matmul(x, new_weight(128, 128)))
     return x
 
 
@@ -121,13 +131,13 @@ def _loops() -> Iterator[Probe]:
         lambda x: build.reduce("sum", x, (1, 2)),
         lambda x: build.reduce("max", Node(Store(), [build.concat([x, build.add(x, 1)], 3)]), (3,)),
     )
-    yield from (_alone(kind, 1, side, side, depth) for kind in kinds for side, depth in ((24, 192), (56, 256)))
-    yield from (_alone(kinds[0], megabytes << 18) for megabytes in (14, 48))
+    yield from (alone(kind, 1, side, side, depth) for kind in kinds for side, depth in ((24, 192), (56, 256)))
+    yield from (alone(kinds[0], megabytes << 18) for megabytes in (14, 48))
 
 
 def reference() -> Node:
     """What every other time is measured against."""
-    return _square_product(_input(256, 512))
+    return _square_product(new_input(256, 512))
 
 
 _PRODUCTS = (
@@ -148,7 +158,7 @@ PROBES: tuple[Probe, ...] = (
     *(partial(convolution, *sizes) for sizes in _CONVOLUTIONS),
     *(partial(max_pool, *sizes) for sizes in ((96, 64, 3, 2), (20, 256, 5, 1))),
     *(partial(attention, *sizes) for sizes in _ATTENTIONS),
-    *(_alone(_square_product, 128, 512, dtype=dtype) for dtype in (FLOAT64, FLOAT16, BFLOAT16, INT8)),
-    *(_alone(_many_kernels, rows, 128) for rows in (1, 16, 128, 1024)),
+    *(alone(_square_product, 128, 512, dtype=dtype) for dtype in (FLOAT64, FLOAT16, BFLOAT16, INT8)),
+    *(alone(_many_kernels, rows, 128) for rows in (1, 16, 128, 1024)),
     *_loops(),
 )

@@ -27,6 +27,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import TensorType, Type
 
@@ -127,4 +128,4 @@ class TimedCosts:
 
 def _is_contested(op: Op, offers: Sequence[Offer]) -> bool:
     least, most = _WORTH_TIMING
-    return isinstance(op, Dot | Conv | Attention) and len(offers) == 1 and least < offers[0].seconds < most
+    return isinstance(op, Dot | Conv | Attention | Kernel) and len(offers) == 1 and least < offers[0].seconds < most

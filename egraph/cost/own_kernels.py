@@ -67,7 +67,7 @@ class OwnKernels:
 
     def _moving(self, x: TensorType) -> float:
         figures = self._figures
-        cached = figures.cache_bytes / (figures.cache_bytes + x.nbytes)
+        cached = figures.half_cached_bytes / (figures.half_cached_bytes + x.nbytes)
         return x.nbytes * (cached / figures.cache_bytes_per_second + (1 - cached) / figures.bytes_per_second)
 
     def _work(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> _Work:

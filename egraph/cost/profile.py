@@ -74,7 +74,7 @@ class Slowdowns(Table):
 class KernelFigures(Table):
     call_seconds: NonNegativeFloat
     launch_seconds: PositiveFloat
-    cache_bytes: PositiveFloat
+    half_cached_bytes: PositiveFloat
     cache_bytes_per_second: PositiveFloat
     bytes_per_second: PositiveFloat
     weight_bytes_per_second: PositiveFloat
@@ -150,17 +150,32 @@ def read_toml(path: Path, validate: Callable[[dict[str, Any]], T], problem: str 
         raise InvalidOptionError(f"profile {str(path)!r} cannot be read as UTF-8 TOML: {error}") from error
 
 
-def _read(path: Path, defaults: dict[str, Any]) -> Profile:
-    return read_toml(path, lambda figures: Profile.model_validate(_overlaid(defaults, _for_installed_jax(figures))))
+def with_scaled_kernels(profile: Profile, like: Profile) -> Profile:
+    """For a profile that knows nothing of Eaves's kernels: those of `like`, as much faster as XLA's are."""
+    arithmetic = profile.flops_per_second.dot / like.flops_per_second.dot
+    memory = profile.bytes_per_second.one_row / like.bytes_per_second.one_row
+    speeds = {name: x for name, x in like.kernels.model_dump().items() if name.endswith(("_flops", "_per_second"))}
+    scaled = {name: x * (memory if name.endswith("bytes_per_second") else arithmetic) for name, x in speeds.items()}
+    return profile.model_copy(update={"kernels": like.kernels.model_copy(update=scaled)})
+
+
+def _read(path: Path, builtin: Profile | None = None) -> Profile:
+    defaults = builtin.model_dump(exclude={"format", "name", "description", "platform"}) if builtin else {}
+
+    def validate(figures: dict[str, Any]) -> Profile:
+        figures = _for_installed_jax(figures)
+        profile = Profile.model_validate(_overlaid(defaults, figures))
+        return with_scaled_kernels(profile, builtin) if builtin and "kernels" not in figures else profile
+
+    return read_toml(path, validate)
 
 
 @cache
 def builtin_profiles() -> dict[str, Profile]:
-    return {path.stem: _read(path, {}) for path in sorted(_BUILTIN_FOLDER.glob("*.toml"))}
+    return {path.stem: _read(path) for path in sorted(_BUILTIN_FOLDER.glob("*.toml"))}
 
 
 def load_profile(name_or_path: str | Path) -> Profile:
     """A file may leave figures out, so that it still opens once the model has gained more."""
     builtin = builtin_profiles()
-    defaults = builtin["cpu"].model_dump(exclude={"format", "name", "description", "platform"})
-    return builtin.get(str(name_or_path)) or _read(Path(name_or_path), defaults)
+    return builtin.get(str(name_or_path)) or _read(Path(name_or_path), builtin["cpu"])

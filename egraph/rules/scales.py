@@ -44,6 +44,8 @@ def _scaled(
     varying = [scale_labels[axis] for axis in wide_axes(scale.shape)]
     if not all(label in labels for label in varying) or not is_moderate(scale):
         return None
+    if uniform(scale) == 1:
+        return None  # x * 1 is in x's own class, so each scaled weight would be scaled again.
     if compact(weight).tensor.size <= SMALL_ELEMENTS and _largest(weight) > _HUGE:
         return None
     if facts.packs_weights and isinstance(weight.op, Constant) and half_type(weight.op.weight) is not None:
@@ -105,6 +107,8 @@ def scale_after_conv(op: Conv, x: Node, kernel: Node, scale: Node, facts: Facts)
 )
 def scale_before_bias(y: Node, bias: Node, scale: Node) -> Node | None:
     """(y + b) * c = y * c + b * c, where y has a weight to take the scale"""
+    if uniform(bias) == 0 or uniform(scale) == 1:
+        return None
     return add(mul(y, scale), mul(bias, scale)) if is_moderate(bias) and is_moderate(scale) else None
 
 
@@ -116,7 +120,8 @@ def scale_before_bias(y: Node, bias: Node, scale: Node) -> Node | None:
 )
 def fold_biases(y: Node, first: Node, second: Node) -> Node | None:
     """(y + a) + b = y + (a + b), after a weight only: elsewhere b may be an epsilon that a would swallow"""
-    if not is_moderate(first) or not is_moderate(second):
+    # y + 0 is in y's own class, so each sum would be added to again.
+    if not is_moderate(first) or not is_moderate(second) or 0 in (uniform(first), uniform(second)):
         return None
     both = add(first, second)
     return add(y, both) if _largest(first) <= _MOST_CANCELLED * max(_largest(both), 1) else None

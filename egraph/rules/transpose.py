@@ -6,6 +6,7 @@ from dataclasses import replace
 from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
 from egraph.rule import Family, Stage
 from egraph.rules.shapes import inverse, permute, transposed_op
+from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import Shape
@@ -14,8 +15,10 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.movement import Pad, Transpose, moves_only_units
 from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
+from tensor_ir.types import INT32
 
 FAMILY = Family("transpose", Stage.SCHEDULE)
 _AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
@@ -87,6 +90,23 @@ def hoist_transpose(root: Node, move: Transpose, op: Op, operands: Sequence[Node
     if not _may_pass(op, move, permute(root.shape, inverse(move.perm))):
         return None
     return transposed_op(op, _transposed(op, operands, move.perm), move.perm)
+
+
+def _gathered(s: Sketch, indices: str) -> Node:
+    return build.apply(Gather(2), transpose(s.x("a 4 c"), (0, 2, 1)), s.x(indices, INT32))
+
+
+@FAMILY.rule(
+    "(gather:op (transpose:move x) indices)",
+    exact=True,
+    fires=lambda s: _gathered(s, "n"),
+    holds_back=lambda s: _gathered(s, "n 2"),
+)
+def sink_transpose_through_gather(op: Gather, move: Transpose, x: Node, indices: Node) -> Node | None:
+    """gather(transpose(x, p), list) = transpose(gather'(x, list), p), so that a resize keeps its channels last"""
+    if indices.rank != 1 or moves_only_units(move.perm, x.shape):
+        return None
+    return transpose(build.apply(Gather(move.perm[op.axis]), x, indices), move.perm)
 
 
 def in_natural_order(op: Dot, a: Node, b: Node) -> Node:

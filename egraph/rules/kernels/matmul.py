@@ -27,7 +27,6 @@ from tensor_ir.ops.kernels.matmul import (
 )
 from tensor_ir.ops.kernels.packing import pack, rearranged, written_out
 from tensor_ir.ops.leaves import Constant
-from tensor_ir.ops.movement import Transpose
 from tensor_ir.ops.window import Conv, Sweep
 from tensor_ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 

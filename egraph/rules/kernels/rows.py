@@ -17,8 +17,9 @@ from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Pool, Sweep, channels_first, channels_last
 from tensor_ir.types import FLOAT32, FLOAT64
 
-_FEW_ELEMENTS = 4096
-"""XLA moves so few in less time than a call takes, and offering a kernel for them would only widen the search."""
+_FEW_ELEMENTS = 1 << 12
+_FEW_TRANSPOSED = 1 << 16
+"""XLA moves so few about as fast, and offering a kernel for them would only widen the search."""
 
 
 def _moved_last(x: Node, axes: Sequence[int]) -> tuple[Node, tuple[int, ...]]:
@@ -58,9 +59,14 @@ def _group_norm(s: Sketch, shape: str) -> Node:
 )
 def group_norm_kernel(root: Node, op: LayerNorm, grouped: Node, x: Node) -> Node | None:
     """group_norm(x) = a kernel on x with its channels last, and likewise the instance norm"""
-    if x.dtype != FLOAT32 or x.rank < 4 or root.shape != x.shape or op.axes != tuple(range(2, grouped.rank)):
+    if x.dtype != FLOAT32 or x.rank < 3 or root.shape != x.shape or not op.axes:
         return None
-    if grouped.shape[0] != x.shape[0] or not op.axes or not is_static((grouped.shape[1], x.shape[1])):
+    if root is grouped and op.axes == tuple(range(1, x.rank - 1)) and is_static(x.shape[-1:]):
+        return Node(GroupNormKernel(*static(x.shape[-1:]), op.epsilon), [x]) if x.shape[-1] else None
+    # Over the last of three axes alone, it is far more likely a sequence's layer norm.
+    if op.axes != tuple(range(2, grouped.rank)) or (root is grouped and x.rank == 3):
+        return None
+    if grouped.shape[0] != x.shape[0] or not is_static((grouped.shape[1], x.shape[1])):
         return None
     groups, channels = static((grouped.shape[1], x.shape[1]))
     if not groups or channels % groups:
@@ -87,13 +93,14 @@ def pool_kernel(op: Pool, x: Node) -> Node | None:
 @FAMILY.rule(
     "(reduce|transpose|concat:op *operands)",
     exact=False,
-    fires=lambda s: build.reduce("mean", build.transpose(s.x("2 3 800"), (0, 2, 1)), [1]),
+    fires=lambda s: build.reduce("mean", build.transpose(s.x("2 50 800"), (0, 2, 1)), [1]),
     holds_back=lambda s: build.reduce("sum", s.x("2 3 800"), [0, 2]),
 )
 def memory_kernel(root: Node, op: Reduce | Transpose | Concat, operands: Sequence[Node]) -> Node | None:
     """reduce(x), transpose(x) and concat(x, y) = kernels that run at the speed of memory"""
     x, kernel = operands[0], PlainKernel(op)
-    if all(at_most(product(each.shape), _FEW_ELEMENTS) for each in (root, x)) or not kernel.runs(x.tensor):
+    few = _FEW_TRANSPOSED if isinstance(op, Transpose) else _FEW_ELEMENTS
+    if all(at_most(product(each.shape), few) for each in (root, x)) or not kernel.runs(x.tensor):
         return None
     if isinstance(op, Transpose) and (moves_only_units(op.perm, x.shape) or compact_weight(x) is not None):
         return None

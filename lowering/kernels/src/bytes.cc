@@ -194,7 +194,8 @@ class ByteConv {
     Partition partition(threads, windows_.count(), groups_ * blocks, depth_);
     const Index tasks = partition.row_blocks * partition.column_runs;
     partition.row_blocks = std::max(partition.row_blocks, std::min(tasks, ceil_div(windows_.count(), 8 * kTileRows)));
-    partition.column_runs = std::min(partition.column_runs, ceil_div(std::min(tasks, 4 * threads.count()), partition.row_blocks));
+    partition.column_runs =
+        std::min(partition.column_runs, ceil_div(std::min(tasks, 4 * threads.count()), partition.row_blocks));
     partition.each(threads, [&](Index first, Index count, Index block, Index end) {
       const Index stride = quads_ * kQuad * (kernels_.widens ? 2 : 1);
       const Scratch<uint8_t> patches(count * stride);

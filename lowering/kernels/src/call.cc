@@ -8,16 +8,24 @@ void run(std::string_view kernel, Call& call) {
     void (*function)(Call&);
   };
   static constexpr Entry kKernels[] = {
-      {"attention", attention}, {"bottleneck", bottleneck},
-      {"byte_conv", byte_conv}, {"concat", concat},
-      {"conv", conv},           {"copy", copy},
-      {"depthwise", depthwise}, {"gather", gather},
-      {"group_norm", group_norm}, {"pool", pool},
-      {"quantize", quantize}, {"reduce", reduce},       {"row_norm", row_norm},
-      {"softmax", softmax},     {"winograd", winograd},
+      {"attention", attention},
+      {"bottleneck", bottleneck},
+      {"byte_conv", byte_conv},
+      {"concat", concat},
+      {"conv", conv},
+      {"copy", copy},
+      {"depthwise", depthwise},
+      {"gather", gather},
+      {"group_norm", group_norm},
+      {"pool", pool},
+      {"quantize", quantize},
+      {"reduce", reduce},
+      {"row_norm", row_norm},
+      {"softmax", softmax},
+      {"winograd", winograd},
   };
-  const auto* found = std::find_if(std::begin(kKernels), std::end(kKernels),
-                                   [&](const Entry& entry) { return entry.name == kernel; });
+  const auto* found =
+      std::find_if(std::begin(kKernels), std::end(kKernels), [&](const Entry& entry) { return entry.name == kernel; });
   require(found != std::end(kKernels), "there is no such kernel");
   if (call.result().count > 0) found->function(call);
 }

@@ -25,7 +25,8 @@ class Patches {
     windows.each_run(first, count, [&](const Windows::Run run) {
       const Index width = by_line_ ? x.size : 1;
       for (Index tap = 0; tap < x.size; tap += width) {
-        const float** starts = &table_[(by_line_ ? run.taps_number : run.taps_number * x.size + tap) * count + run.first_row];
+        const float** starts =
+            &table_[(by_line_ ? run.taps_number : run.taps_number * x.size + tap) * count + run.first_row];
         const Index first_place = x.place(run.first_position, tap);
         const auto at_border = [&](Index i) {
           const Index place = first_place + i * x.stride;
@@ -34,7 +35,8 @@ class Patches {
           starts[i] = run.line < 0 || begin >= end ? zeros : border;
           if (starts[i] == zeros) return true;
           std::fill_n(border, length, 0);
-          std::copy_n(image + run.line + begin * channels, (end - begin) * channels, border + (begin - place) * channels);
+          std::copy_n(image + run.line + begin * channels, (end - begin) * channels,
+                      border + (begin - place) * channels);
           border += length;
           return true;
         };

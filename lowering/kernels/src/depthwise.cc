@@ -40,7 +40,8 @@ void convolve(const Run& run, Index first_channel, Index channels) {
     } else {
       for (Index line = 0; line < run.lines; line++) {
         Vec w[Size];
-        EAVES_UNROLL for (int tap = 0; tap < Size; tap++) w[tap] = load(weights + (line * Size + tap) * run.channels, lanes);
+        EAVES_UNROLL for (int tap = 0; tap < Size; tap++) w[tap] =
+            load(weights + (line * Size + tap) * run.channels, lanes);
         EAVES_UNROLL for (int place = 0; place < (kPixels - 1) * Stride + Size; place++) {
           const Vec x = load(*pixels++ + channel, lanes);
           EAVES_UNROLL for (int i = 0; i < kPixels; i++) {
@@ -51,7 +52,8 @@ void convolve(const Run& run, Index first_channel, Index channels) {
       }
     }
     EAVES_UNROLL for (int i = 0; i < kPixels; i++) {
- store(results + i * stride + start, at_most(at_least(totals[i], low), high), lanes); }
+      store(results + i * stride + start, at_most(at_least(totals[i], low), high), lanes);
+    }
   });
 }
 

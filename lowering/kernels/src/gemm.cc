@@ -1,19 +1,17 @@
 #include "gemm.h"
 
 #include <array>
-#include <cstdlib>
 
 namespace eaves {
 namespace {
 
-Index tune(const char* name, Index usual) { const char* v = std::getenv(name); return v ? std::atol(v) : usual; }
-
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kBlockPanels = kBlockColumns / kPanel;
 // The depth of a block of weights, which must stay in the second-level cache together with the next one.
-const Index kBlockDepth = tune("KC", 512);
-const Index kWidenRows = tune("WIDEN", 24);
-const Index kMaxRows = tune("MC", 264);
+constexpr Index kBlockDepth = 512;
+// With more rows, widening a block of 16-bit weights once costs less than widening it in each tile.
+constexpr Index kWidenRows = 24;
+constexpr Index kMaxRows = 44 * kTileRows;
 
 // As many as have their sums in three quarters of the registers.
 constexpr int panels_per_tile(int rows) {
@@ -77,12 +75,12 @@ void micro_kernel(const Tile& tile) {
     };
     const Index length = tile.length;
     Index k = 0;
-    if (length % 2 != 0) step(k++);
-    for (; k < length; k += 2) {
-      prefetch_to_l2(ahead);
-      ahead += ahead_step;
-      step(k);
-      step(k + 1);
+    _Pragma("GCC unroll 1") for (; k < length % 4; k++) step(k);
+    for (; k < length; k += 4) {
+      EAVES_UNROLL for (int i = 0; i < 4; i++) {
+        if (i % 2 == 0) prefetch_to_l2(std::exchange(ahead, ahead + ahead_step));
+        step(k + i);
+      }
     }
   }
   float* const c = tile.c;
@@ -143,7 +141,8 @@ struct Ahead {
 
 void prefetch_tile(const float* start, Index stride, Index rows, Index columns) {
   for (Index row = 0; row < rows; row++) {
-    for (Index column = 0; column < columns; column += kPanel) prefetch_to_l2(address_of(start + row * stride + column));
+    for (Index column = 0; column < columns; column += kPanel)
+      prefetch_to_l2(address_of(start + row * stride + column));
   }
 }
 
@@ -166,7 +165,8 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   tile.term_stride = target.add ? target.c_stride : tile.c_stride;
   if (direct) tile.low = sink->low(), tile.high = sink->high();
   const auto turns = static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)), 1));
-  tile.ahead_step = std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / turns + 1, kCacheLine);
+  tile.ahead_step =
+      std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / turns + 1, kCacheLine);
   const Index ahead_per_turn = tile.ahead_step * (pass.length / 2) * pass.segments;
   // The last tiles are a row lower, rather than the very last one being a row or two high, which is slow.
   const Index spare = tiles * kTileRows - a.count;
@@ -227,7 +227,6 @@ class Passes {
 void multiply(const Rows& a, const Panels& b, Index columns, const Sink* sink, float* c, Index c_stride, bool add) {
   const Passes passes(a);
   const bool keeps_rows = sink == nullptr || passes.count() > 1;
-  // With many rows, widening a block once costs less than widening it in each tile.
   const bool widens = b.dtype != DType::kFloat32 && a.count > kWidenRows;
   const Scratch<> sums(sink == nullptr ? 0 : (keeps_rows ? a.count : kTileRows) * kBlockColumns);
   const Scratch<> widened(widens ? kBlockDepth * kBlockColumns : 0);

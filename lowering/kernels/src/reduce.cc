@@ -74,9 +74,8 @@ EAVES_INLINE void down_columns(Index columns, Combine combine, EachRow each_row,
   });
 }
 
-constexpr auto kElement = [](const float* row, Index column, auto lanes) EAVES_LAMBDA {
-  return load(row + column, lanes);
-};
+constexpr auto kElement = [](const float* row, Index column, auto lanes)
+                              EAVES_LAMBDA { return load(row + column, lanes); };
 
 // (outer, length, inner), to be combined along its middle axis.
 struct Layers {
@@ -89,7 +88,8 @@ void reduce_elements(const Threads& threads, const Layers& x, Combine combine, f
 
 // `term_for(layer, first_column)` gives the term of `down_columns`.
 template <class Combine, class TermFor>
-void reduce_layers(const Threads& threads, const Layers& x, Combine combine, TermFor term_for, float factor, float* to) {
+void reduce_layers(const Threads& threads, const Layers& x, Combine combine, TermFor term_for, float factor,
+                   float* to) {
   constexpr Index kWidestPiece = 256;
   const Index limit = x.inner == 1 ? kLongestRun : std::clamp<Index>(4 * kLongestRun / x.inner, 64, kTallestRun);
   const Index parts = ceil_div(x.length, limit), pieces = ceil_div(x.inner, kWidestPiece);
@@ -185,7 +185,9 @@ void pool(Call& call) {
             }
           }
         };
-        const float factor = reciprocal(reducer == Reducer::kMean ? taps : reducer == Reducer::kMeanInside ? inside : 1);
+        const float factor = reciprocal(reducer == Reducer::kMean         ? taps
+                                        : reducer == Reducer::kMeanInside ? inside
+                                                                          : 1);
         down_columns(channels, combine, each_pixel, kElement, factor, result + number * channels);
       }
     });
