@@ -57,6 +57,6 @@ def _fit(start: Profile, samples: Sequence[Sample], *, kernels: bool) -> Profile
 
     # From ones, since the solver sizes its first step by the length of its start.
     found = least_squares(
-        residuals, np.ones(len(free)), loss="soft_l1", f_scale=_USUAL_ERROR, diff_step=0.02, ftol=0.01, max_nfev=10
+        residuals, np.ones(len(free)), loss="soft_l1", f_scale=_USUAL_ERROR, diff_step=0.02, ftol=0.01, max_nfev=6
     )
     return profile(found.x - 1, digits=3)

@@ -20,7 +20,7 @@ from tensor_ir.types import FLOAT32, Array, TensorType
 _COLD_BYTES = 128 << 20
 _MAX_COPIES = 24
 """A model reads each weight once in a run, from memory. So calls go round copies that together outgrow the cache."""
-_ROUNDS = 5
+_ROUNDS = 4
 _SECONDS_PER_TURN = 0.010
 
 
@@ -74,11 +74,11 @@ class _Runner:
 
     def take_turn(self) -> float:
         end = time.perf_counter() + _SECONDS_PER_TURN
+        self._call()  # It finds the caches and the threads cold.
         seconds = [self._call()]
         while time.perf_counter() < end:
             seconds.append(self._call())
-        # The first call finds the caches and the threads cold, which only a long kernel does not notice.
-        return statistics.median(seconds[1:] or seconds)
+        return statistics.median(seconds)
 
     def _call(self) -> float:
         self._calls += 1

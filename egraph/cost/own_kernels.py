@@ -7,7 +7,7 @@ from egraph.cost.profile import Profile
 from egraph.cost.xla_library import rounded_up, share
 from tensor_ir.dims import static
 from tensor_ir.ops.composite import Softmax
-from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
@@ -59,7 +59,7 @@ class OwnKernels:
 
     def seconds(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> float:
         figures, work = self._figures, self._work(op, result, operands)
-        activations = [result, *(operands[:1] if isinstance(op, KernelWithEpilogue) else operands)]
+        activations = [result, *(operands[:1] if isinstance(op, KernelWithEpilogue | RotaryKernel) else operands)]
         activations += [result] * (isinstance(op, KernelWithEpilogue) and bool(op.epilogue.join))
         traffic = 2 * self._moving(result) if isinstance(op, GatherKernel) else sum(map(self._moving, activations))
         seconds = _overlapped(work.arithmetic, work.weights + traffic)

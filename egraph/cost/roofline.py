@@ -19,7 +19,7 @@ from tensor_ir.ops.control import RegionOp, Result, Store
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.kernels.rows import PlainKernel
 from tensor_ir.ops.leaves import Constant, Iota, Parameter
@@ -69,7 +69,9 @@ class Roofline:
         launch = self._xla.launching(max(read, result.nbytes))
         match op:
             case Kernel():
-                strided = isinstance(op, AttentionKernel) or (isinstance(op, PlainKernel) and type(op.op) is Transpose)
+                strided = isinstance(op, AttentionKernel | RotaryKernel) or (
+                    isinstance(op, PlainKernel) and type(op.op) is Transpose
+                )
                 needs = (_VIEW,) * len(operands) if strided else stored
                 return [Offer(STORED, needs, self._own.seconds(op, result, types), moved)]
             case Elementwise() | Iota():

@@ -1,5 +1,6 @@
 """The arguments of each kernel's call, in the order in which its function in src/ reads them. It imports no JAX."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from lowering.kernels.views import View, common_stack, joined, view_of
 from tensor_ir.dims import static
 from tensor_ir.graph import Node
 from tensor_ir.ops.composite import Softmax
-from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
@@ -80,6 +81,8 @@ def _call(node: Node) -> KernelCall | None:
             return KernelCall("gather", operands, [operands[1].tensor.size, shape[1], op.columns])
         case AttentionKernel():
             return _attention(op, node)
+        case RotaryKernel():
+            return _rotary(op, node)
         case NormKernel():
             return KernelCall("row_norm", operands, [math.prod(shape[:-1]), shape[-1], op.centred], [op.epsilon])
         case GroupNormKernel():
@@ -121,28 +124,48 @@ def _bottleneck(op: BottleneckKernel, operands: Sequence[Node], shape: Sequence[
     return call
 
 
-def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
-    q, k, v = (static(x.shape) for x in node.inputs[:3])
-    heads, rank = q[:-2], len(q)
-    shapes = [q, (*heads, *k[-2:]), (*heads, *v[-2:]), (*q[:-1], k[-2])]
-    result = View.whole(node).transposed(sorted(range(rank), key=op.perm.__getitem__))
+def _matrices(
+    operands: Sequence[Node], shapes: Sequence[Sequence[int]], *more: View, strided: int | None = None
+) -> tuple[list[Node], list[int], list[list[int]]] | None:
+    """The operands, stretched to these shapes, and `more`, as stacks of matrices.
+
+    It gives the buffers to read, the stack's rank and dims, and each one's offset and strides. The elements of a row
+    are adjacent, except in the operand at position `strided`.
+    """
 
     def views(look_through: bool) -> Iterator[View]:
-        for position, (x, shape) in enumerate(zip(node.inputs, shapes, strict=False)):
+        for position, (x, shape) in enumerate(zip(operands, shapes, strict=False)):
             view = view_of(x)
-            fits = max(map(len, view.axes[-2:])) <= 1 and (position == 3 or not view.axes[-1] or view.stride(-1) == 1)
-            yield (view if look_through and fits else View.whole(x)).stretched(shape)
+            adjacent = position == strided or not view.axes[-1] or view.stride(-1) == 1
+            fits = look_through and adjacent and max(map(len, view.axes[-2:])) <= 1
+            yield (view if fits else View.whole(x)).stretched(shape)
 
     for look_through in (True, False):
-        first, second, third, *mask = views(look_through)
-        every = [first, second, third, result, *mask]
-        if (stack := common_stack(every, rank - 2)) and len(stack[0]) <= _MAX_STACK_RANK:
+        every = [*views(look_through), *more]
+        if (stack := common_stack(every, len(shapes[0]) - 2)) and len(stack[0]) <= _MAX_STACK_RANK:
             places = [[x.offset, *own, x.stride(-2), x.stride(-1)] for x, own in zip(every, stack[1], strict=True)]
-            masking = len(mask) + (op.fill is not None)
-            sizes = [len(stack[0]), *stack[0], q[-2], k[-2], q[-1], v[-1], *(n for each in places[:4] for n in each)]
-            sizes += [op.guarded, masking, *(places[4] if mask else ())]
-            return KernelCall("attention", [x.base for x in (*every[:3], *mask)], sizes, [op.scale, op.fill or 0])
+            return [x.base for x in every[: len(operands)]], [len(stack[0]), *stack[0]], places
     return None
+
+
+def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
+    q, k, v = (static(x.shape) for x in node.inputs[:3])
+    shapes = [q, (*q[:-2], *k[-2:]), (*q[:-2], *v[-2:]), (*q[:-1], k[-2])]
+    written = View.whole(node).transposed(sorted(range(len(q)), key=op.perm.__getitem__))
+    if (found := _matrices(node.inputs, shapes, written, strided=3)) is None:
+        return None
+    buffers, stack, (q_place, k_place, v_place, *mask, result) = found
+    sizes = [*stack, q[-2], k[-2], q[-1], v[-1], *q_place, *k_place, *v_place, *result]
+    sizes += [op.guarded, len(mask) + (op.fill is not None), *itertools.chain(*mask)]
+    return KernelCall("attention", buffers, sizes, [op.scale, op.fill or 0])
+
+
+def _rotary(op: RotaryKernel, node: Node) -> KernelCall | None:
+    shape = static(node.shape)
+    if (found := _matrices(node.inputs, [shape] * 3)) is None:
+        return None
+    buffers, stack, places = found
+    return KernelCall("rotary", buffers, [*stack, shape[-2], shape[-1] // 2, op.negates, *itertools.chain(*places)])
 
 
 def _copy(view: View) -> KernelCall | None:

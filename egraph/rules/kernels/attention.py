@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from egraph.facts import Facts
+from egraph.rule import Stage
 from egraph.rules.constants import is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY
 from egraph.rules.shapes import permute
@@ -12,8 +13,8 @@ from tensor_ir import build
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.kernels.attention import AttentionKernel
-from tensor_ir.ops.movement import Transpose
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
+from tensor_ir.ops.movement import Concat, Slice, Transpose
 from tensor_ir.types import BOOL, FLOAT32, FLOAT64, DType
 
 _KEY, _DEPTH = -1, -2
@@ -96,3 +97,28 @@ def scalar_into_attention_kernel(
         return None
     operands = [build.reshape(x, each.shape) if place == position else each for place, each in enumerate(operands)]
     return Node(replace(op, scale=op.scale * number), operands)
+
+
+def _rotation(s: Sketch, start: int) -> Node:
+    x = s.x("h i 6")
+    swapped = build.concat([build.call("neg", build.slice_axis(x, 2, start, 3)), build.slice_axis(x, 2, 0, 3)], 2)
+    return build.add(build.mul(x, s.x("i 6")), build.mul(swapped, s.w("6")))
+
+
+@FAMILY.rule(
+    "(add (mul x cos) (mul (concat:join negated@(neg (slice:high x)) (slice:low x)) sin))",
+    "(add (mul x cos) (mul (concat:join (slice:high x) (slice:low x)) sin))",
+    exact=False,
+    fires=lambda s: _rotation(s, 3),
+    holds_back=lambda s: _rotation(s, 2),
+    stage=Stage.ALGEBRA,
+)
+def rotary_kernel(
+    x: Node, cos: Node, sin: Node, join: Concat, high: Slice, low: Slice, negated: Node | None = None
+) -> Node | None:
+    """x * cos + concat(-second half of x, first half) * sin = one kernel"""
+    width = x.shape[-1]
+    if x.dtype != FLOAT32 or x.rank < 2 or join.axis != x.rank - 1 or not isinstance(width, int) or width % 2:
+        return None
+    halves = (build.slice_axis(x, join.axis, start, width // 2).op for start in (0, width // 2))
+    return Node(RotaryKernel(negated is not None), [x, cos, sin]) if (low, high) == tuple(halves) else None

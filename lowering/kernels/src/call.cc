@@ -20,6 +20,7 @@ void run(std::string_view kernel, Call& call) {
       {"pool", pool},
       {"quantize", quantize},
       {"reduce", reduce},
+      {"rotary", rotary},
       {"row_norm", row_norm},
       {"softmax", softmax},
       {"winograd", winograd},

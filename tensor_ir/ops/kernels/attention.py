@@ -1,8 +1,9 @@
-"""Attention that never stores its scores."""
+"""Attention that never stores its scores, and the rotary embedding before it."""
 
 from dataclasses import dataclass
 
 from tensor_ir import build
+from tensor_ir.dims import is_static, static
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import require
@@ -48,3 +49,22 @@ class AttentionKernel(Kernel):
         k, v = (build.broadcast(x, (*q.shape[:-2], *x.shape[-2:])) for x in (k, v))
         q = q if self.scale == 1 else build.mul(q, self.scale)
         return build.transpose(Attention(score, mix, self.fill, self.guarded).expand(q, k, v, *mask), self.perm)
+
+
+@dataclass(frozen=True)
+class RotaryKernel(Kernel):
+    """x * cos + concat(second half of x, first half) * sin, along the last axis. All three have one shape."""
+
+    negates: bool
+    """Whether the second half is negated as it moves."""
+
+    def infer(self, x: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
+        fits = x == cos == sin and x.dtype == FLOAT32 and x.rank >= 2 and is_static(x.shape[-1:])
+        require(fits and static(x.shape[-1:])[0] % 2 == 0, "cannot rotate {} by {} and {}", x, cos, sin)
+        return x
+
+    def expand(self, x: Node, cos: Node, sin: Node) -> Node:
+        last, half = x.rank - 1, x.shape[-1] // 2
+        low, high = (build.slice_axis(x, last, start, half) for start in (0, half))
+        swapped = build.concat([build.call("neg", high) if self.negates else high, low], last)
+        return build.add(build.mul(x, cos), build.mul(swapped, sin))
