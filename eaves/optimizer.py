@@ -20,11 +20,15 @@ from eaves.verification.samples import given_sizes
 from egraph.cost.model import CostModel
 from egraph.cost.roofline import Roofline
 from egraph.effort import DEFAULT, FAST
+from egraph.estimate import estimate
 from egraph.rule import Rule
 from egraph.rules import select_rules
 from egraph.search import Outcome, search
 from egraph.trace import Observer
+from lowering.kernels.library import Missing, find_library
 from tensor_ir.errors import InvalidInputError, InvalidOptionError
+from tensor_ir.graph import Graph
+from tensor_ir.ops.kernels.expansion import has_kernels
 
 
 class Optimizer:
@@ -43,7 +47,8 @@ class Optimizer:
         self.path = Path(model) if isinstance(model, str | PathLike) else None
         self.portable = options.target == "onnx"
         # A misspelt rule or profile is refused before the model, which may be large, is read.
-        rules = rules_for(select_rules(options.numerics == "exact", options.skip_rules), options)
+        self._selected = select_rules(options.numerics == "exact", options.skip_rules)
+        rules = rules_for(self._selected, options)
         self.device = find_device(options)
         profile = None if self.portable or self.device else cpu_profile(options.profile)
         self.profile = self.device.profile if self.device else profile
@@ -87,6 +92,16 @@ class Optimizer:
                 on_stage=self.stages.announce,
                 observer=observer,
             )
+
+    def without_kernels_warning(self, graph: Graph) -> list[str]:
+        """What a result loses where the kernels were wanted, but cannot run."""
+        wanted = [rule for rule in self._selected if rule.family == "kernels" and self.options.target == "cpu"]
+        if not wanted or not isinstance(library := find_library(), Missing):
+            return []
+        graphs = graph, self.search([*self.rules, *wanted]).graph
+        ours, possible = (estimate(each, self.costs, self.sizes).seconds for each in graphs)
+        loss = f"With them this model is predicted to run {ours / possible:.2f} times as fast"
+        return [f"{library}. {loss}"] if has_kernels(graphs[1]) else []
 
     def artifact(self, outcome: Outcome) -> Artifact:
         if self.portable:

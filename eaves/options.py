@@ -20,6 +20,7 @@ from pydantic import (
 
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.layout import LayoutChange, LayoutError
+from tensor_ir.limits import MAX_THREADS
 from tensor_ir.spelling import unknown_name
 
 Target = Literal[
@@ -101,6 +102,8 @@ class Options(BaseModel):
     """Lets a GPU or a TPU multiply float32 in narrower, faster passes."""
     donate: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     """Inputs, such as a KV cache, whose memory is reused for an output of the same shape and dtype."""
+    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    """The most threads that a `cpu` program's kernels use. By default, one for each core."""
     verify: bool = True
     """Whether to check the result against the original model."""
     tolerance: float | None = Field(None, ge=0)
@@ -141,6 +144,8 @@ class Options(BaseModel):
             raise InvalidOptionError("a profile describes an XLA device: leave it out for target 'onnx'")
         if options.target == "onnx" and (options.donate or options.precision != "float32"):
             raise InvalidOptionError("donate and precision apply to XLA programs: leave them out for target 'onnx'")
+        if options.target != "cpu" and options.threads is not None:
+            raise InvalidOptionError(f"threads applies to target 'cpu': leave it out for target {options.target!r}")
         return options
 
 

@@ -22,6 +22,7 @@ def report_on(job: Optimizer, verdict: Verdict, measurement: Measurement | None,
     before, after = (estimate(each, job.costs, job.sizes) for each in (job.graph, graph))
     ops = (job.source.ops, count_ops(artifact.model)) if isinstance(artifact, OnnxArtifact) else (before.ops, after.ops)
     patterns = job.patterns.report(outcome, verdict.fallback)
+    missing = job.without_kernels_warning(graph)
     return Report(
         target=job.options.target,
         inputs={name: str(type_) for name, type_ in graph.input_types.items()},
@@ -43,7 +44,7 @@ def report_on(job: Optimizer, verdict: Verdict, measurement: Measurement | None,
         compilation=artifact.compilation,
         profile=job.profile.name if job.profile else None,
         measurement=measurement,
-        warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings],
+        warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
         notes=[*_notes_on_defaults(job), *artifact.notes, *notes],
     )
 

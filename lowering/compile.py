@@ -84,4 +84,4 @@ def compile_lowered(lowered: Lowered, options: dict[str, Any] | None = None) -> 
 
 
 def compile_graph(graph: Graph, settings: Settings = ON_CPU) -> Compiled:
-    return compile_lowered(lower(graph, settings), xla_options(graph, settings.platform))
+    return compile_lowered(lower(graph, settings), xla_options(graph, settings))

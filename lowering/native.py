@@ -9,6 +9,7 @@ from jax.stages import Compiled
 
 from lowering.compile import argument_types
 from lowering.devices import ON_CPU, Settings, compiler_version, device
+from lowering.kernels.ffi import kernel_target
 from lowering.processor import cpu_features
 from tensor_ir.graph import Graph
 
@@ -22,7 +23,8 @@ def fingerprint(settings: Settings = ON_CPU, device_kind: str | None = None) -> 
         "compiler": str(compiler_version(settings.platform)),
         "python": ".".join(platform.python_version_tuple()[:2]),
         "platform": f"{platform.system()} {platform.machine()} {settings.platform} {kind}",
-        **({"cpu_features": cpu_features()} if settings.platform == "cpu" else {}),
+        **({"cpu_features": cpu_features(), "kernels": kernel_target()} if settings.platform == "cpu" else {}),
+        **({"threads": str(settings.threads)} if settings.threads else {}),
     }
 
 

@@ -19,6 +19,7 @@ from lowering.trace import argument_weights
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph
+from tensor_ir.ops.kernels.expansion import without_kernels
 from tensor_ir.types import Array
 from tensor_ir.weights import Weight
 
@@ -27,6 +28,7 @@ def self_contained(
     graph: Graph, values_of: Callable[[Weight], Array], settings: Settings = ON_CPU, *, as_text: bool
 ) -> bytes:
     """A module with the weights embedded. `main` takes the inputs, then a seed if the graph draws random numbers."""
+    graph = without_kernels(graph)
     exported = export_graph(graph, [values_of(weight) for weight in argument_weights(graph)], settings, named=True)
     return exported.mlir_module().encode() if as_text else exported.mlir_module_serialized
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lowering.devices import Platform
+from lowering.devices import Settings
 from tensor_ir.dims import is_static
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
@@ -12,12 +12,15 @@ _HEAP_BYTES = 30 << 20
 """XLA allocates its temporaries on every call, and glibc maps fresh pages for any block over 32 MB."""
 
 
-def xla_options(graph: Graph, platform: Platform) -> dict[str, Any]:
-    """They follow from the graph alone: a bundle may not choose them, as some make XLA write files."""
+def xla_options(graph: Graph, settings: Settings) -> dict[str, Any]:
+    """They follow from the graph and the settings alone: a bundle may not choose them, as some make XLA write files."""
+    options: dict[str, Any] = {}
     # XLA prints a warning for each buffer that is larger than a heap.
-    if platform == "cpu" and all(map(_fits_a_heap, graph.all_nodes())):
-        return {"xla_multiheap_size_constraint_per_heap": _HEAP_BYTES}
-    return {}
+    if settings.platform == "cpu" and all(map(_fits_a_heap, graph.all_nodes())):
+        options["xla_multiheap_size_constraint_per_heap"] = _HEAP_BYTES
+    if settings.threads == 1:  # XLA's own ops know no other limit.
+        options |= {"xla_cpu_multi_thread_eigen": False, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return options
 
 
 def _fits_a_heap(node: Node) -> bool:

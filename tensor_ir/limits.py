@@ -20,6 +20,8 @@ MAX_FOLDED_BYTES = 4 << 30
 """By how much the constants that a model computes may exceed twice those that it stores."""
 MAX_CHECKED_BYTES = 8 << 30
 """The most that the values of one run, weights aside, may take at once for Eaves to make that run itself."""
+MAX_THREADS = 4096
+"""The highest limit that a program may be given."""
 
 Body = TypeVar("Body", bound=Hashable)
 

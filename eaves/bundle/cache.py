@@ -57,7 +57,7 @@ class _Entry:
     """
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        self.lowered, self.options = lower(graph, settings), xla_options(graph, settings.platform)
+        self.lowered, self.options = lower(graph, settings), xla_options(graph, settings)
         # Arguments that go unused are not in the module, so the signature is part of the key.
         identity = [fingerprint(settings), self.options, os.environ.get("XLA_FLAGS")]
         identity += [str(self.lowered.in_avals), self.lowered.as_text()]

@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-FORMAT_VERSION = 2
+from tensor_ir.limits import MAX_THREADS
+
+FORMAT_VERSION = 3
 """Raised when an older Eaves would misread a new bundle. Every earlier version must still open."""
 
 MANIFEST = "manifest.json"
@@ -28,6 +30,7 @@ class Manifest(BaseModel):
     platform: Literal["cpu", "gpu", "tpu"] = "cpu"
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     donate: tuple[str, ...] = ()
+    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
     inputs: dict[str, str]
     outputs: dict[str, str]
     weights: list[Shard]

@@ -207,7 +207,7 @@ class DetachedArtifact(XlaArtifact):
 
 def xla_artifact(outcome: Outcome, options: Options, device: Device | None) -> XlaArtifact:
     """Compiling ahead of time is slow, and is left until the artifact has been chosen."""
-    settings = Settings(device.chip.platform if device else "cpu", options.precision, options.donate)
+    settings = Settings(device.chip.platform if device else "cpu", options.precision, options.donate, options.threads)
     artifact = (DetachedArtifact if device and not device.attached else XlaArtifact)(outcome, settings, device)
     if not isinstance(artifact, DetachedArtifact):
         artifact.compile()

@@ -12,7 +12,7 @@ from egraph.cost.roofline import Roofline
 from egraph.estimate import predicted_seconds
 from egraph.pricing import Pricing
 from tensor_ir.graph import Graph
-from tensor_ir.ops.kernels.epilogue import has_kernels
+from tensor_ir.ops.kernels.expansion import has_kernels
 from tensor_ir.types import Array
 
 _KEPT = {"cache_bytes", "reused_bytes", "float32"}

@@ -15,7 +15,8 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel
-from tensor_ir.ops.kernels.epilogue import Epilogue, has_kernels
+from tensor_ir.ops.kernels.epilogue import Epilogue
+from tensor_ir.ops.kernels.expansion import has_kernels
 from tensor_ir.ops.kernels.integer import QUAD, ByteKernel
 from tensor_ir.ops.kernels.matmul import BottleneckKernel, ConvKernel, DepthwiseKernel, MatmulKernel, WinogradKernel
 from tensor_ir.ops.kernels.packing import PANEL, panels

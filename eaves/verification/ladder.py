@@ -11,7 +11,7 @@ from eaves.formats.source import Source
 from eaves.onnx_runtime import CannotRunError, EndlessRunError, OversizedRunError
 from eaves.report import Verification
 from eaves.verification.compare import Comparison, Difference, worst
-from eaves.verification.precision import decided_outputs, default_tolerance, random_outputs
+from eaves.verification.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
 from eaves.verification.samples import Run, Sample, Sampler
 from eaves.verification.stand_ins import evaluate_with_stand_ins
 from tensor_ir.errors import VerificationError
@@ -58,6 +58,9 @@ class Verifier:
         """`graph` is the model as read. The default tolerance is at least `least`."""
         self._source, self._graph, self._constants = source, graph, bindings.constants
         self.sampler = Sampler(graph, source.inputs, bindings.samples)
+        # A quantized model rounds millions of values, so on any inputs, the user's too, a few are ties.
+        rounds = bindings.samples and quantizes_activations(graph)
+        self._redrawing = Sampler(graph, source.inputs, {}) if rounds else self.sampler
         self._compare = Comparison(
             max(default_tolerance(graph), least) if tolerance is None else tolerance,
             frozenset(random_outputs(graph)),
@@ -141,19 +144,23 @@ class Verifier:
         try:
             run = partial(evaluate_with_stand_ins, artifact.graph) if reference.evaluated else artifact.open()
             first = self._difference(run, reference.samples)
-            if not (first.may_be_a_tie and self.sampler.generates):
-                return first
-            # A tie belongs to the values drawn; a wrong rule shows on any.
-            for _ in range(_REDRAWS):
-                again = self._difference(run, self.sampler.samples(reference.open()))
-                if not again.problem:
-                    self._warnings.append(
-                        f"on the first generated inputs, {first.problem}, as a near tie would; on others it matched"
-                    )
-                if not again.may_be_a_tie:
-                    break
+            return self._redrawn(run, reference, first) if first.may_be_a_tie and self._redrawing.generates else first
         except CannotRunError as error:
             return Difference(problem=f"the result cannot run: {error}")
+
+    def _redrawn(self, run: Run, reference: _Reference, first: Difference) -> Difference:
+        """A tie belongs to the values drawn; a wrong rule shows on any."""
+        tied = "the first generated inputs" if self._redrawing is self.sampler else "the sample inputs"
+        for _ in range(_REDRAWS):
+            try:
+                samples = self._redrawing.samples(reference.open())
+            except CannotRunError:
+                return first
+            again = self._difference(run, samples)
+            if not again.problem:
+                self._warnings.append(f"on {tied}, {first.problem}, as a near tie would; on others it matched")
+            if not again.may_be_a_tie:
+                break
         return again
 
     def _difference(self, run: Run, samples: Sequence[Sample]) -> Difference:

@@ -18,13 +18,22 @@ _RANDOM_ONNX_OPS = ("Random", "Bernoulli", "Multinomial")
 
 def default_tolerance(graph: Graph) -> float:
     """By the narrowest float that the model computes in. Weights that are only stored narrow do not count."""
-    variable = _downstream(graph, lambda node: not node.inputs and not isinstance(node.op, Constant))
-    computed = [node for node in variable if not isinstance(node.op, Parameter)]
-    floats = {dtype for node in computed for dtype in _dtypes(node) if is_float(dtype)}
-    quantized = _downstream(graph, lambda node: node in variable and _quantizes(node))
-    if any(is_float(dtype) for node in quantized for dtype in _dtypes(node)):
+    if quantizes_activations(graph):
         return QUANTIZED_TOLERANCE
+    computed = [node for node in _variable(graph) if not isinstance(node.op, Parameter)]
+    floats = {dtype for node in computed for dtype in _dtypes(node) if is_float(dtype)}
     return max((TOLERANCES.get(dtype, QUANTIZED_TOLERANCE) for dtype in floats), default=TOLERANCES[FLOAT32])
+
+
+def quantizes_activations(graph: Graph) -> bool:
+    """Whether floats are computed from values that it has rounded to a few bits."""
+    variable = _variable(graph)
+    quantized = _downstream(graph, lambda node: node in variable and _quantizes(node))
+    return any(is_float(dtype) for node in quantized for dtype in _dtypes(node))
+
+
+def _variable(graph: Graph) -> set[Node]:
+    return _downstream(graph, lambda node: not node.inputs and not isinstance(node.op, Constant))
 
 
 def random_outputs(graph: Graph) -> set[str]:

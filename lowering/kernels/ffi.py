@@ -25,6 +25,11 @@ def kernels_are_loaded() -> bool:
     return isinstance(library, Library)
 
 
+def kernel_target() -> str:
+    """What executables call, or nothing where they are compiled without the kernels."""
+    return _TARGET if kernels_are_loaded() else ""
+
+
 def call_kernel(call: KernelCall, operands: Sequence[Any], result: TensorType, threads: int | None) -> Any:
     return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(static(result.shape), result.dtype))(  # type: ignore[no-untyped-call]
         *operands,

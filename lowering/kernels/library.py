@@ -22,6 +22,9 @@ class Library:
 class Missing:
     reason: str
 
+    def __str__(self) -> str:
+        return f"Eaves's own CPU kernels are not available: {self.reason}"
+
 
 @cache
 def find_library() -> Library | Missing:

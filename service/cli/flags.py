@@ -41,6 +41,7 @@ def _options(
         str | None, _flag("Let a GPU or a TPU multiply float32 in narrower passes.", "float32|tf32|bfloat16")
     ] = None,
     donate: Annotated[list[str] | None, _flag("An input whose memory an output may reuse. Repeatable.", "NAME")] = None,
+    threads: Annotated[int | None, _flag("The most threads that a cpu program's kernels use.", "N")] = None,
     verify: Annotated[bool, _flag("Check the result against the original. On by default.", "")] = True,
     tolerance: Annotated[
         float | None, _flag("The error allowed, as a share of an output's largest value.", "SHARE")
@@ -67,6 +68,7 @@ def _options(
         "numerics": numerics,
         "precision": precision,
         "donate": donate or None,
+        "threads": threads,
         "verify": verify,
         "tolerance": tolerance,
         "effort": effort,

@@ -22,6 +22,9 @@ def run(
     trust: Annotated[
         bool, typer.Option("--trust", metavar="", help="Skip compiling, and run the native code inside the bundle.")
     ] = False,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="The most threads that its kernels use.", show_default=False)
+    ] = None,
 ) -> None:
     """Run a bundle on the arrays in an .npz file."""
     from eaves.arrays import read_arrays, write_arrays
@@ -30,7 +33,7 @@ def run(
     arrays = read_arrays(inputs) if inputs else {}
     with progress() as announce:
         announce("load")
-        program = eaves.load(bundle, trust=trust)
+        program = eaves.load(bundle, trust=trust, threads=threads)
         announce("run")
         outputs = program(arrays)
     rows = [

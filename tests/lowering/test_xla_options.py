@@ -3,6 +3,7 @@
 import pytest
 
 from lowering.compile import compile_graph
+from lowering.devices import ON_CPU
 from lowering.xla_options import xla_options
 from tensor_ir import build
 from tensor_ir.graph import Graph, Node
@@ -14,6 +15,6 @@ from tensor_ir.types import FLOAT32, TensorType
 def test_a_large_temporary_compiles_quietly(capfd, megabytes, split):
     x = build.parameter("x", TensorType(FLOAT32, (megabytes, 1 << 18)))
     graph = Graph((x,), (build.reduce("max", Node(Store(), [build.call("tanh", x)]), [1]),), ("y",))
-    assert bool(xla_options(graph, "cpu")) == split
+    assert bool(xla_options(graph, ON_CPU)) == split
     compile_graph(graph)
     assert "heap" not in capfd.readouterr().err

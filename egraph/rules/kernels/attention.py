@@ -43,7 +43,10 @@ def attention_kernel(op: Attention, operands: Sequence[Node]) -> Node | None:
     # Every axis goes by its place in the result.
     of_scores = [label if label < mix.rank else _KEY for label in mix.left]
     of_q, of_k = ([of_scores[a] if a < score.rank else _DEPTH for a in side] for side in (score.left, score.right))
-    of_v, query = [label if label < mix.rank else _KEY for label in mix.right], of_scores[score.rows[-1]]
+    of_v = [label if label < mix.rank else _KEY for label in mix.right]
+    # For one token, the heads that share their keys take the place of the queries.
+    wide = [label for label in score.rows if q.shape[score.left.index(label)] != 1]
+    query = of_scores[(wide or score.rows)[-1]]
     heads = [label for label in of_scores if label not in (query, _KEY)]
     if query in of_v:
         return None

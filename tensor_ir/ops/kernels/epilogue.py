@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensor_ir.build import add, call, mul
-from tensor_ir.graph import Graph, Node
+from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import Composite
 from tensor_ir.types import FLOAT32, TensorType
@@ -95,7 +95,3 @@ class KernelWithEpilogue(Kernel, abstract=True):
     def expand(self, *operands: Node) -> Node:
         own = len(operands) - self.epilogue.arity
         return self.epilogue.expand(self.expand_core(*operands[:own]), *operands[own:])
-
-
-def has_kernels(graph: Graph) -> bool:
-    return any(isinstance(node.op, Kernel) for node in graph.all_nodes())

@@ -52,7 +52,7 @@ class MatmulKernel(KernelWithEpilogue):
         return swept(x, (), self.columns)
 
     def expand_core(self, x: Node, packed: Node) -> Node:
-        return convolved(x, build.convert(unpack(packed, 1, self.columns), FLOAT32), ())
+        return convolved(x, unpack(packed, 1, self.columns), ())
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ConvKernel(KernelWithEpilogue):
         return result
 
     def expand_core(self, x: Node, packed: Node) -> Node:
-        return convolved(x, build.convert(unpack(packed, self.groups, self.columns), FLOAT32), self.sweeps)
+        return convolved(x, unpack(packed, self.groups, self.columns), self.sweeps)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class WinogradKernel(KernelWithEpilogue):
         return result
 
     def expand_core(self, x: Node, packed: Node) -> Node:
-        weights = build.transpose(build.convert(unpack(packed, self.points, self.columns), FLOAT32), (1, 0, 2))
+        weights = build.transpose(unpack(packed, self.points, self.columns), (1, 0, 2))
         return through_tiles(x, weights, self.sweeps, self.tile)
 
 
@@ -160,4 +160,4 @@ class GatherKernel(Kernel):
 
     def expand(self, packed: Node, indices: Node) -> Node:
         table = build.transpose(build.squeeze(unpack(packed, 1, self.columns), [1]), (1, 0))
-        return build.apply(Gather(0), build.convert(table, FLOAT32), indices)
+        return build.apply(Gather(0), table, indices)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensor_ir import build
 from tensor_ir.dims import Dim, static
-from tensor_ir.fold import compact_weight, derive
+from tensor_ir.fold import compact_weight, derive, folded
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.elementwise import Elementwise
@@ -61,10 +61,10 @@ def pack(matrices: Weight) -> Node:
 
 
 def unpack(packed: Node, count: int, columns: int) -> Node:
-    """As (depth, count, columns)."""
-    depth = packed.shape[1]
-    wide = build.reshape(build.transpose(packed, (1, 0, 2)), (depth, count, panels(columns) * PANEL))
-    return build.slice_axis(wide, 2, 0, columns)
+    """As (depth, count, columns), in float32."""
+    wide = build.reshape(build.transpose(packed, (1, 0, 2)), (packed.shape[1], count, panels(columns) * PANEL))
+    matrices = build.convert(build.slice_axis(wide, 2, 0, columns), FLOAT32)
+    return folded(matrices, matrices.tensor.nbytes) or matrices
 
 
 def is_packed(packed: TensorType, count: int, depth: Dim, columns: int) -> bool:
