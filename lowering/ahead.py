@@ -62,7 +62,7 @@ def compile_ahead(graph: Graph, settings: Settings, topology: Mapping[str, Any],
         JAX_PLATFORMS[settings.platform],
         dict(topology),
         donated_positions(graph, settings.donate),
-        xla_options(graph, settings.platform) | _WITHOUT_AUTOTUNING.get(settings.platform, {}),
+        xla_options(graph, settings) | _WITHOUT_AUTOTUNING.get(settings.platform, {}),
     )
     answer = _ask_worker(request)
     if isinstance(answer, str):

@@ -23,7 +23,7 @@ def _aligned(count: int) -> Array:
 
 
 def place_weights(weights: Iterable[Weight], platform: Platform) -> dict[Weight, jax.Array]:
-    """On the CPU they share one block, since NumPy asks for huge pages for a large one, and kernels stream it faster."""
+    """On the CPU they share one block: NumPy asks for huge pages for a large one, which kernels stream faster."""
     sizes = {weight: weight.type.nbytes + -weight.type.nbytes % _ALIGNMENT for weight in weights}
     if platform != "cpu":
         return {weight: to_device(weight.load(), platform) for weight in sizes}

@@ -42,11 +42,11 @@ def _sweeps(window: int, stride: int = 1) -> tuple[Sweep, ...]:
 
 def _matmul(x: Node, columns: int, activation: str = "", dtype: DType = FLOAT32) -> Node:
     op = MatmulKernel(columns, epilogue=Epilogue(activation=activation))
-    return Node(op, [x, _packed(*static(x.shape[-1:]), columns, dtype=dtype)])
+    return Node(op, [x, _packed(static(x.shape)[-1], columns, dtype=dtype)])
 
 
 def _mlp(x: Node, wide: int, activation: str = "", dtype: DType = FLOAT32) -> Node:
-    return _matmul(_matmul(x, wide, activation, dtype), *static(x.shape[-1:]), dtype=dtype)
+    return _matmul(_matmul(x, wide, activation, dtype), static(x.shape)[-1], dtype=dtype)
 
 
 def _conv(x: Node, window: int, groups: int = 1, stride: int = 1, columns: int = 0) -> Node:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from egraph.rule import Family, Stage
 from egraph.rules.constants import may_reassociate
-from egraph.rules.transpose import channels_last
 from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
@@ -14,7 +13,7 @@ from tensor_ir.dims import Dim, at_most, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.window import Conv, Pool, Sweep
+from tensor_ir.ops.window import Conv, Pool, Sweep, channels_last
 from tensor_ir.types import is_float
 
 FAMILY = Family("algorithm", Stage.SCHEDULE)

@@ -10,13 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from egraph.rule import Family, Stage
-from egraph.rules.transpose import channels_last
 from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
 from tensor_ir.dims import Dim, Shape, is_static, static
 from tensor_ir.graph import Node
-from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ops.window import Conv, Sweep, channels_last
 
 FAMILY = Family("algorithm", Stage.SCHEDULE)
 

@@ -21,7 +21,8 @@ def kernels_are_loaded() -> bool:
     """Whether XLA can call them. It must have been asked before an executable that does is loaded."""
     library = find_library()
     if isinstance(library, Library):
-        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.functions.eaves_kernel), platform="cpu")
+        handler = jax.ffi.pycapsule(library.functions.eaves_kernel)  # type: ignore[no-untyped-call]
+        jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
     return isinstance(library, Library)
 
 

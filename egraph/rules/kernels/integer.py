@@ -146,7 +146,7 @@ def _in_bytes(op: Dot | Conv, x: _Quantized, w: _Quantized, bias: Node | None = 
     sweeps, groups = (op.sweeps, op.groups) if isinstance(op, Conv) else ((), 1)
 
     def make(rows: Node) -> Node:
-        if groups == features == rows.shape[-1] > 1 and depth * _LARGEST_TERM + np.abs(offsets).max() < 2**24:
+        if 1 < groups == features == rows.shape[-1] and depth * _LARGEST_TERM + np.abs(offsets).max() < 2**24:
             # Too few products to gain from bytes, and few enough for float32 to hold their sum exactly.
             taps = constant(written_out(matrix).load().astype(FLOAT32) - zeros, FLOAT32)
             sums = Node(DepthwiseKernel(sweeps), [sub(convert(rows, FLOAT32), convert(zero, FLOAT32)), taps])

@@ -62,7 +62,7 @@ def group_norm_kernel(root: Node, op: LayerNorm, grouped: Node, x: Node) -> Node
     if x.dtype != FLOAT32 or x.rank < 3 or root.shape != x.shape or not op.axes:
         return None
     if root is grouped and op.axes == tuple(range(1, x.rank - 1)) and is_static(x.shape[-1:]):
-        return Node(GroupNormKernel(*static(x.shape[-1:]), op.epsilon), [x]) if x.shape[-1] else None
+        return Node(GroupNormKernel(static(x.shape[-1:])[0], op.epsilon), [x]) if x.shape[-1] else None
     # Over the last of three axes alone, it is far more likely a sequence's layer norm.
     if op.axes != tuple(range(2, grouped.rank)) or (root is grouped and x.rank == 3):
         return None

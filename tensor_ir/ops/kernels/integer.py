@@ -37,7 +37,7 @@ class ByteKernel(KernelWithEpilogue):
     def infer_core(self, x: TensorType, zero: TensorType, packed: TensorType, by_column: TensorType) -> TensorType:
         result = swept(x, self.sweeps, self.groups * self.columns)
         require(is_static(x.shape[-1:]) and self.groups > 0 and (self.sweeps or self.groups == 1), "{} on {}", self, x)
-        channels, spare = divmod(*static((x.shape[-1], self.groups)))
+        channels, spare = divmod(static(x.shape[-1:])[0], self.groups)
         quads = (tap_count(self.sweeps) * channels + QUAD - 1) // QUAD
         fits = x.dtype in BYTES and zero == x.with_shape(()) and not spare and by_column.shape[:1] in ((2,), (3,))
         fits = fits and packed == TensorType(INT8, (self.groups, panels(self.columns), quads, PANEL, QUAD))
