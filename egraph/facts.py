@@ -9,6 +9,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
+from tensor_ir.ops.kernels.integer import ByteKernel
 from tensor_ir.ops.leaves import Constant
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -92,6 +93,7 @@ class Facts:
         summed: set[Node] = set()
         for node in self._graph.nodes:
             is_sum = isinstance(node.op, Dot | Conv) and is_float(node.dtype)
+            is_sum |= isinstance(node.op, ByteKernel) and node.op.epilogue.scale  # It stands for one of floats.
             if is_sum or any(operand in summed for operand in node.inputs):
                 summed.add(node)
         return [node for node in before_steps(self._graph) - summed if node.inputs]

@@ -3,7 +3,7 @@
 from tensor_ir.graph import Graph, Node
 from tensor_ir.types import is_float
 
-_STEPS = frozenset({"floor", "ceil", "round", "sign", "rem", "mod", "eq", "lt", "le", "gt", "ge"})
+_STEPS = frozenset({"floor", "ceil", "round", "sign", "rem", "mod", "eq", "lt", "le", "gt", "ge", "quantize_kernel"})
 _CARRIERS = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "relu", "clamp", "select", "convert"}
     | {"broadcast", "reshape", "transpose", "slice", "concat", "pad", "gather", "store"}

@@ -9,7 +9,7 @@ from tensor_ir.dims import static
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
-from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
     BottleneckKernel,
     ConvKernel,
@@ -96,7 +96,7 @@ class OwnKernels:
                 peak = figures.small_byte_flops if op.small else figures.byte_flops
                 seconds = op.groups * self._matmul(_rows(result), depth, op.columns, peak)
                 return _Work(seconds, operands[2].nbytes / figures.weight_bytes_per_second)
-            case QuantizeKernel():
+            case QuantizeKernel() | QuantizedSumKernel():
                 return _Work(x.size / figures.activations_per_second)
             case WinogradKernel():
                 batch, *lengths, _ = static(result.shape)

@@ -27,13 +27,15 @@ from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Trans
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.ops.winograd import WinogradInput, WinogradOutput
-from tensor_ir.types import TensorType, Type
+from tensor_ir.types import TensorType, Type, is_float, is_integer
 
 FUSED = "fused"
 _SWAPPED = "swapped"
 """A large matrix, such as a tied embedding, whose transpose XLA leaves to the product that reads it."""
 _VIEW = "view"
 """Whole rows of a stored tensor in another order, which some of Eaves's kernels read where they lie."""
+_SATURATING_FLOPS = 24
+"""XLA checks each float for NaN and for both ends of the range before it makes an integer of it."""
 
 
 class Roofline:
@@ -74,6 +76,8 @@ class Roofline:
                 )
                 needs = (_VIEW,) * len(operands) if strided else stored
                 return [Offer(STORED, needs, self._own.seconds(op, result, types), moved)]
+            case Elementwise(function="convert") if is_float(types[0].dtype) and is_integer(result.dtype):
+                return [Offer(FUSED, fused, result.size * _SATURATING_FLOPS / self._peak.elementwise)]
             case Elementwise() | Iota():
                 return [Offer(FUSED, fused, op.flops(result, *types) / self._peak.elementwise)]
             case Reshape():

@@ -12,6 +12,7 @@ from tensor_ir.ops.base import Op
 from tensor_ir.ops.composite import OverAxes
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.kernels.integer import QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Slice
 from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce
 from tensor_ir.ops.window import Pool
@@ -104,6 +105,8 @@ def transposed_op(op: Op, operands: Sequence[Node], perm: Sequence[int]) -> Node
             op = Pad(permute(op.low, perm), permute(op.high, perm))
         case Pool():
             op = Pool(op.reducer, permute(op.sweeps, perm))
+        case QuantizeKernel() | QuantizedSumKernel():
+            return Node(op, operands)
         case _:
             raise NotImplementedError(f"no transposed form of {op.name}")
     return build.apply(op, *operands)

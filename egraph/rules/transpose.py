@@ -16,18 +16,18 @@ from tensor_ir.ops.base import Op
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.movement import Pad, Transpose, moves_only_units
+from tensor_ir.ops.movement import Transpose, moves_only_units
 from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
 from tensor_ir.types import INT32
 
 FAMILY = Family("transpose", Stage.SCHEDULE)
 _AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
+_AXIS_BLIND += "|quantize_kernel|quantized_sum_kernel"
 
 
-def _transposed(op: Op, operands: Sequence[Node], perm: Sequence[int]) -> list[Node]:
-    if isinstance(op, Pad):
-        return [transpose(operands[0], perm), operands[1]]
-    return [transpose(operand, perm) for operand in operands]
+def _transposed(operands: Sequence[Node], perm: Sequence[int]) -> list[Node]:
+    """A scalar beside a tensor, such as a pad's fill, has no axes to move."""
+    return [transpose(operand, perm) if operand.rank else operand for operand in operands]
 
 
 def _may_pass(op: Op, move: Transpose, shape: Shape) -> bool:
@@ -73,7 +73,7 @@ def sink_transpose_past_constants(
 
 def _sunk(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node:
     back = inverse(move.perm)
-    moved = _transposed(op, operands, back)
+    moved = _transposed(operands, back)
     moved[position] = x
     return transpose(transposed_op(op, moved, back), move.perm)
 
@@ -89,7 +89,7 @@ def hoist_transpose(root: Node, move: Transpose, op: Op, operands: Sequence[Node
     """transpose(f(x, y), p) = f'(transpose(x, p), transpose(y, p))"""
     if not _may_pass(op, move, permute(root.shape, inverse(move.perm))):
         return None
-    return transposed_op(op, _transposed(op, operands, move.perm), move.perm)
+    return transposed_op(op, _transposed(operands, move.perm), move.perm)
 
 
 def _gathered(s: Sketch, indices: str) -> Node:

@@ -11,7 +11,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
-from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
     MAX_SWEEPS,
     BottleneckKernel,
@@ -71,6 +71,8 @@ def _call(node: Node) -> KernelCall | None:
             return KernelCall("byte_conv", operands, sizes)
         case QuantizeKernel():
             return KernelCall("quantize", operands, [math.prod(shape)])
+        case QuantizedSumKernel():
+            return KernelCall("quantized_sum", operands, [math.prod(shape)])
         case WinogradKernel():
             return KernelCall("winograd", operands, [*_windows(shape, op.sweeps), op.tile, op.columns])
         case DepthwiseKernel():

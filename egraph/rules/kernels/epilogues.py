@@ -51,10 +51,14 @@ def _along_columns(value: Node) -> Node | None:
 def factor_into_kernel(op: KernelWithEpilogue, operands: Sequence[Node], y: Node, factor: Node) -> Node | None:
     """kernel(x) * c = the kernel with c in its epilogue: as its scale if c varies only by column"""
     scale, epilogue = _along_columns(factor), op.epilogue
+    if uniform(factor) == 1:
+        return None
     if scale and epilogue == Epilogue():
         return _extended(op, operands, scale, scale=True)
-    if scale and epilogue == Epilogue(bias=True) and is_moderate(scale) and is_moderate(operands[-1]):
-        return _extended(op, operands[:-1], scale, mul(operands[-1], scale), scale=True)
+    if scale and not epilogue.join and not epilogue.activation:
+        own, vectors = operands[: -epilogue.arity], [mul(vector, scale) for vector in operands[-epilogue.arity :]]
+        if all(map(is_moderate, (scale, *operands[-epilogue.arity :], *vectors))):
+            return _extended(op, own, *[scale] * (not epilogue.scale), *vectors, scale=True)
     return None if epilogue.join or factor is y else _extended(op, operands, factor, join="mul_after")
 
 

@@ -1,12 +1,13 @@
 """Convolutions and matmuls of quantized values become a kernel that reads their bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from egraph.rule import Stage
 from egraph.rules.algorithm import kernel_matrix
-from egraph.rules.constants import elements, uniform
+from egraph.rules.constants import elements, is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY, Matmul, with_channels_last
 from egraph.rules.shapes import wide_axes
 from egraph.sketch import Sketch
@@ -18,7 +19,8 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizeKernel
+from tensor_ir.ops.kernels.epilogue import Epilogue
+from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS, DepthwiseKernel
 from tensor_ir.ops.kernels.packing import PANEL, fold, padded, panels, rearranged, written_out
 from tensor_ir.ops.leaves import Constant
@@ -151,10 +153,10 @@ def _in_bytes(op: Dot | Conv, x: _Quantized, w: _Quantized, bias: Node | None = 
             taps = constant(written_out(matrix).load().astype(FLOAT32) - zeros, FLOAT32)
             sums = Node(DepthwiseKernel(sweeps), [sub(convert(rows, FLOAT32), convert(zero, FLOAT32)), taps])
             result = build.add(sums, constant(offsets, FLOAT32)) if bias else sums
-        else:
-            weights, small = _weight_operands(written_out(matrix), groups, zeros.astype(INT32), offsets)
-            result = Node(ByteKernel(sweeps, groups, features // groups, small), [rows, zero, *weights])
-        return mul(result, constant(scales, FLOAT32)) if w.scale else result
+            return mul(result, constant(scales, FLOAT32)) if w.scale else result
+        weights, small = _weight_operands(written_out(matrix), groups, zeros.astype(INT32), offsets)
+        kernel = ByteKernel(sweeps, groups, features // groups, small, epilogue=Epilogue(scale=bool(w.scale)))
+        return Node(kernel, [rows, zero, *weights, *[constant(scales, FLOAT32)] * bool(w.scale)])
 
     return matmul.by(x.data, make) if isinstance(op, Dot) else with_channels_last(x.data, op.layout, make)
 
@@ -209,28 +211,58 @@ def dequantized_kernel(op: Dot | Conv, x: Node, w: Node) -> Node | None:
     return _in_bytes(op, left, replace(right, scale=mul(right.scale, build.reshape(left.scale, ()))))
 
 
-def _quantizing(s: Sketch, scale_shape: str) -> Node:
-    steps = build.add(build.call("round", build.div(s.x("a 3"), s.x(scale_shape))), 7)
+def _quantizing(s: Sketch, zero_shape: str) -> Node:
+    steps = build.add(build.call("round", build.div(s.x("a 3"), s.x("1"))), s.x(zero_shape))
     return convert(build.call("clamp", steps, 0, 255), _UINT8)
 
 
-_STEPS = "(round (div x (broadcast scale)))"
+_STEPS = ("(round (div x (broadcast scale)))", "(round x)")
 
 
 @FAMILY.rule(
-    f"(elementwise:narrow (clamp (add {_STEPS} (broadcast zero)) #low #high))",
-    f"(elementwise:narrow (clamp {_STEPS} #low #high))",
+    *(f"(elementwise:narrow (clamp (add {steps} (broadcast zero)) #low #high))" for steps in _STEPS),
+    *(f"(elementwise:narrow (clamp {steps} #low #high))" for steps in _STEPS),
     exact=True,
     fires=lambda s: _quantizing(s, "1"),
     holds_back=lambda s: _quantizing(s, "3"),
+    stage=Stage.BOTH,
 )
 def quantize_kernel(
-    narrow: Elementwise, x: Node, scale: Node, low: Node, high: Node, zero: Node | None = None
+    narrow: Elementwise, x: Node, low: Node, high: Node, scale: Node | None = None, zero: Node | None = None
 ) -> Node | None:
     """bytes(clamp(round(x / a) + p)) = one kernel, where a and p are one number each"""
-    numbers = scale, zero or constant(0, FLOAT32)
+    numbers = scale or constant(1, FLOAT32), zero or constant(0, FLOAT32)
     if narrow.to is None or narrow.to not in BYTES or x.dtype != FLOAT32 or any(product(n.shape) != 1 for n in numbers):
         return None
     limits = np.iinfo(narrow.to)
     whole = (uniform(low), uniform(high)) == (limits.min, limits.max)
     return Node(QuantizeKernel(narrow.to), [x, *(build.reshape(n, ()) for n in numbers)]) if whole else None
+
+
+def _quantized_sum(s: Sketch, scale_shape: str) -> Node:
+    a = mul(sub(convert(s.x("a 3", INT8), FLOAT32), 3), 0.5)
+    b = mul(convert(s.x("a 3", INT8), FLOAT32), s.x(scale_shape))
+    return Node(QuantizeKernel(INT8), [build.add(a, b), constant(0.3, FLOAT32), constant(5, FLOAT32)])
+
+
+@FAMILY.rule(
+    "(quantize_kernel:op *operands (add a b))",
+    "(quantize_kernel:op *operands (mul (add a b) #factor))",
+    exact=False,
+    fires=lambda s: _quantized_sum(s, "1"),
+    holds_back=lambda s: _quantized_sum(s, "3"),
+    stage=Stage.BOTH,
+)
+def quantized_sum_kernel(
+    op: QuantizeKernel, operands: Sequence[Node], position: int, a: Node, b: Node, factor: Node | None = None
+) -> Node | None:
+    """quantize((a - p) * c + (b - q) * d) = one kernel on the bytes a and b"""
+    times = uniform(factor) if factor and is_moderate(factor) else None if factor else 1
+    terms: list[Node] = []
+    for term in map(_quantized, (a, b)):
+        numbers = (term.zero or constant(0, FLOAT32), term.scale or constant(1, FLOAT32)) if term else ()
+        if position or times is None or not term or any(product(number.shape) != 1 for number in numbers):
+            return None
+        zero, scale = (build.reshape(number, ()) for number in numbers)
+        terms += term.data, zero, mul(scale, times)
+    return Node(QuantizedSumKernel(op.to), [*terms, *operands[1:]])

@@ -290,23 +290,4 @@ class ByteConv {
 
 void byte_conv(Call& call) { ByteConv(call).run(call.threads()); }
 
-// clamp(round(x / scale) + zero), to the last bit.
-void quantize(Call& call) {
-  constexpr Index kPiece = 1024;
-  const Index count = call.size(1);
-  const bool is_signed = call.result().dtype == DType::kInt8;
-  const float* x = call.input(count);
-  const Vec scale = splat(*call.input(1)), zero = splat(*call.input(1));
-  const Vec low = splat(is_signed ? -128 : 0), high = low + 255;
-  auto* result = call.output<uint8_t>(count, is_signed ? DType::kInt8 : DType::kUint8);
-  call.threads().in_runs(ceil_div(count, kPiece), kPiece, [&](Index begin, Index end) {
-    const float* from = x + begin * kPiece;
-    uint8_t* to = result + begin * kPiece;
-    each_vector(std::min(end * kPiece, count) - begin * kPiece, [=](Index i, auto lanes) EAVES_LAMBDA {
-      const Vec steps = at_most(at_least(rounded(load(from + i, lanes) / scale) + zero, low), high);
-      store(to + i, __builtin_convertvector(steps == steps ? steps : Vec{}, IntVec), lanes);
-    });
-  });
-}
-
 }  // namespace eaves

@@ -19,6 +19,7 @@ void run(std::string_view kernel, Call& call) {
       {"group_norm", group_norm},
       {"pool", pool},
       {"quantize", quantize},
+      {"quantized_sum", quantized_sum},
       {"reduce", reduce},
       {"rotary", rotary},
       {"row_norm", row_norm},

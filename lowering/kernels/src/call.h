@@ -122,6 +122,7 @@ void gather(Call& call);
 void group_norm(Call& call);
 void pool(Call& call);
 void quantize(Call& call);
+void quantized_sum(Call& call);
 void reduce(Call& call);
 void rotary(Call& call);
 void row_norm(Call& call);

@@ -70,3 +70,24 @@ class QuantizeKernel(Kernel):
     def expand(self, x: Node, scale: Node, zero: Node) -> Node:
         steps, limits = build.add(build.call("round", build.div(x, scale)), zero), np.iinfo(self.to)
         return build.convert(build.call("clamp", steps, limits.min, limits.max), self.to)
+
+
+@dataclass(frozen=True)
+class QuantizedSumKernel(Kernel):
+    """`QuantizeKernel` of (a - its zero) * its scale + (b - its zero) * its scale, for bytes a and b.
+
+    Each of the two comes with its zero and its scale, and the result's scale and zero come last.
+    """
+
+    to: DType
+
+    def infer(self, a: TensorType, *rest: TensorType) -> TensorType:
+        numbers, number = (*rest[:2], *rest[3:]), TensorType(FLOAT32, ())
+        fits = numbers == (number,) * 6 and {a.dtype, rest[2].dtype} <= set(BYTES) and a.shape == rest[2].shape
+        require(fits, "{} cannot take {}", self.name, (a, *rest))
+        return QuantizeKernel(self.to).infer(TensorType(FLOAT32, a.shape), number, number)
+
+    def expand(self, *operands: Node) -> Node:
+        terms = operands[:3], operands[3:6]
+        a, b = (build.mul(build.sub(build.convert(x, FLOAT32), zero), scale) for x, zero, scale in terms)
+        return QuantizeKernel(self.to).expand(build.add(a, b), *operands[6:])
