@@ -1,9 +1,13 @@
 """Calling a program inside a function that JAX is tracing, as under `jax.jit`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src.export._export import call_exported_p
+from jax.interpreters import batching
 
 from lowering.devices import Settings
 from lowering.stablehlo import export_graph
@@ -11,6 +15,22 @@ from lowering.trace import draws_random
 from tensor_ir.binding import bind_graph, sizes_from_shapes
 from tensor_ir.errors import InvalidInputError, TypeRuleError
 from tensor_ir.graph import Graph
+
+
+def _mapped(operands: Sequence[Any], axes: Sequence[int | None], **settings: Any) -> tuple[Any, list[int]]:
+    """An exported call under `jax.vmap`, for which JAX has no rule: one item after the other."""
+    batched = {place: jnp.moveaxis(operands[place], axis, 0) for place, axis in enumerate(axes) if axis is not None}
+
+    def one(items: Mapping[int, Any]) -> Any:
+        return call_exported_p.bind(*(items.get(place, x) for place, x in enumerate(operands)), **settings)
+
+    with jax.enable_x64(True):
+        results = lax.map(one, batched)
+    return results, [0] * len(results)
+
+
+if call_exported_p not in batching.fancy_primitive_batchers:
+    batching.primitive_batchers[call_exported_p] = _mapped
 
 
 def call_traced(graph: Graph, settings: Settings, inputs: Sequence[Any], weights: Sequence[Any]) -> Sequence[Any]:

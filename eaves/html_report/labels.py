@@ -14,6 +14,17 @@ from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.fused_attention import FusedAttention
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.matmul import (
+    BottleneckKernel,
+    ConvKernel,
+    DepthwiseKernel,
+    GatherKernel,
+    MatmulKernel,
+    WinogradKernel,
+)
+from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce, TopK
@@ -23,19 +34,23 @@ from tensor_ir.types import FLOAT32, TensorType, TupleType, Type
 
 _MOST_OPS_NAMED = 3
 ELEMENTWISE, MOVEMENT = "Elementwise", "Data movement"
-_LOOKUPS = (Gather, GatherElements, GatherNd, Scatter, DynamicSlice)
+_LOOKUPS = (Gather, GatherElements, GatherNd, Scatter, DynamicSlice, GatherKernel)
+_CONV_KERNELS = (ConvKernel, WinogradKernel, DepthwiseKernel, BottleneckKernel)
 _KINDS: dict[str, tuple[type[Op], ...]] = {
-    "Matrix products": (Dot, ByteDot),
-    "Convolutions": (Conv, ShiftedSum, WinogradInput, WinogradOutput),
-    "Attention": (Attention, FusedAttention),
-    "Norms and softmax": (OverAxes,),
+    "Matrix products": (Dot, ByteDot, MatmulKernel, ByteKernel),
+    "Convolutions": (Conv, ShiftedSum, WinogradInput, WinogradOutput, *_CONV_KERNELS),
+    "Attention": (Attention, FusedAttention, AttentionKernel),
+    "Norms and softmax": (OverAxes, NormKernel, GroupNormKernel),
     "Reductions and pools": (Reduce, ArgReduce, TopK, Cumulative, Pool),
-    ELEMENTWISE: (Elementwise, Iota, DimValues),
+    ELEMENTWISE: (Elementwise, Iota, DimValues, RotaryKernel, QuantizeKernel, QuantizedSumKernel),
     MOVEMENT: (Transpose, Reshape, Broadcast, Slice, Concat, Pad, Patches, *_LOOKUPS),
 }
 
 
 def kind_of(op: Op) -> str:
+    if isinstance(op, ByteKernel) and op.sweeps:
+        return "Convolutions"
+    op = op.op if isinstance(op, PlainKernel) else op
     return next((kind for kind, ops in _KINDS.items() if isinstance(op, ops)), "Other")
 
 

@@ -37,7 +37,8 @@ def log_errors(profile: Profile, samples: Sequence[Sample]) -> Array:
 def fit(start: Profile, samples: Sequence[Sample]) -> Profile:
     """XLA's figures and those of Eaves's own kernels are fitted apart, which is several times quicker."""
     own = [sample for sample in samples if has_kernels(sample.graph)]
-    fitted = _fit(start, [sample for sample in samples if sample not in own], kernels=False)
+    others = [sample for sample in samples if not has_kernels(sample.graph)]
+    fitted = _fit(start, others, kernels=False) if others else start
     return _fit(fitted, own, kernels=True) if own else with_scaled_kernels(fitted, start)
 
 

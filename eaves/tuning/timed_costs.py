@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
+from typing import Self
 
 from pydantic import PositiveFloat, TypeAdapter, ValidationError
 
@@ -27,11 +28,11 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.kernels.epilogue import Kernel
+from tensor_ir.ops.kernels.epilogue import Epilogue, Kernel, KernelWithEpilogue
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import TensorType, Type
 
-_ROUNDS = 6
+_ROUNDS = 10
 _BENEFIT_OF_DOUBT = 0.8
 _WORTH_TIMING = (2e-4, 1.0)
 """Predicted seconds. Below, the call's own noise is as large as the kernel."""
@@ -43,6 +44,13 @@ _RATIO = TypeAdapter(PositiveFloat)
 class _Kernel:
     op: Op
     operands: tuple[Operand, ...]
+
+    @classmethod
+    def of(cls, op: Op, operands: Sequence[Operand]) -> Self:
+        """Without its epilogue, so that one timing serves a kernel whatever is moved into it."""
+        if isinstance(op, KernelWithEpilogue):
+            op, operands = replace(op, epilogue=Epilogue()), operands[: len(operands) - op.epilogue.arity]
+        return cls(op, tuple(operands))
 
     @cached_property
     def key(self) -> str:
@@ -89,8 +97,10 @@ class TimedCosts:
         offers = self._model.offers(op, result, operands)
         if not _is_contested(op, offers):
             return offers
-        ratio = self._ratio(_Kernel(op, tuple(operands)))
-        return [replace(offers[0], seconds=ratio * self._unit if ratio else offers[0].seconds * self._untimed_share)]
+        kernel = _Kernel.of(op, operands)
+        predicted = self._model.offers(kernel.op, result, kernel.operands)[0].seconds
+        seconds = ratio * self._unit if (ratio := self._ratio(kernel)) else predicted * self._untimed_share
+        return [replace(offers[0], seconds=seconds + offers[0].seconds - predicted)]
 
     def settle(self, search: Callable[[], Graph]) -> None:
         """Search with these costs and time by turns, until the search picks nothing new."""
@@ -108,7 +118,7 @@ class TimedCosts:
         for node in graph.all_nodes():
             operands = tuple(map(pricing.operand, node.inputs))
             if _is_contested(node.op, pricing.offers(node.op, node.type, operands)):
-                found.append(_Kernel(pricing.sample_op(node.op), operands))
+                found.append(_Kernel.of(pricing.sample_op(node.op), operands))
         return list({kernel.key: kernel for kernel in dict.fromkeys(found)}.values())
 
     def _ratio(self, kernel: _Kernel) -> float | None:

@@ -58,10 +58,12 @@ class OwnKernels:
         self._figures = profile.kernels
 
     def seconds(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> float:
+        if isinstance(op, GatherKernel):
+            return self._moving(result)  # Less its call, which is nothing beside the copy of a table that it saves.
         figures, work = self._figures, self._work(op, result, operands)
         activations = [result, *(operands[:1] if isinstance(op, KernelWithEpilogue | RotaryKernel) else operands)]
         activations += [result] * (isinstance(op, KernelWithEpilogue) and bool(op.epilogue.join))
-        traffic = 2 * self._moving(result) if isinstance(op, GatherKernel) else sum(map(self._moving, activations))
+        traffic = sum(map(self._moving, activations))
         seconds = _overlapped(work.arithmetic, work.weights + traffic)
         return figures.call_seconds + seconds + figures.launch_seconds * seconds / (seconds + figures.launch_seconds)
 

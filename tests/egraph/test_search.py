@@ -32,9 +32,9 @@ def s():
 
 
 def optimized(s, *outputs, profile=CPU, skip=(), **options):
-    """The ops of the chosen graph, once its values and its cost are checked."""
+    """The ops of the chosen graph, of XLA's alone, once its values and its cost are checked."""
     graph, costs = s.graph(outputs), Roofline(profile)
-    outcome = search(graph, select_rules(skip=["portable", *skip]), costs, **options)
+    outcome = search(graph, select_rules(skip=["portable", "kernels", *skip]), costs, **options)
     assert outcome.stop_reason == "saturated"
     generator = np.random.default_rng(1)
     shapes = [[dim if isinstance(dim, int) else 3 for dim in x.shape] for x in graph.inputs]
@@ -85,6 +85,14 @@ def test_an_adapter_is_absorbed_into_its_layer(s):
 
 def test_a_low_rank_pair_stays_a_pair(s):
     assert optimized(s, build.matmul(build.matmul(s.x("256 512"), s.w("512 8")), s.w("8 512")))["dot"] == 2
+
+
+def test_scales_of_one_and_biases_of_zero_do_not_explode(s):
+    y = s.x("8 64")
+    for _ in range(4):
+        y = add(mul(build.apply(LayerNorm((1,), 1e-5), y), build.constant(np.ones(64), y.dtype)), 0)
+        y = add(add(mul(build.matmul(y, s.w("64 64")), 0.1), 0), s.w("64"))
+    assert optimized(s, y)["dot"] == 4
 
 
 def test_a_long_chain_of_weights_does_not_explode(s):

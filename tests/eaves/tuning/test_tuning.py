@@ -10,10 +10,12 @@ import eaves
 from eaves.report import Timing
 from eaves.tuning import calibration, contest, probes, store
 from eaves.tuning.fit import Sample, fit, log_errors
+from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.stopwatch import Stopwatch
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
 from egraph.estimate import estimate
+from lowering.kernels.ffi import kernels_are_loaded
 from tensor_ir.ops.window import Conv
 
 CPU = load_profile("cpu")
@@ -52,8 +54,25 @@ def test_a_fit_finds_the_device_behind_the_times():
     assert fitted.flops_per_second.pool == CPU.flops_per_second.pool
 
 
+def test_a_fit_finds_the_speed_of_the_kernels():
+    device = Roofline(CPU.model_copy(update={"kernels": CPU.kernels.model_copy(update={"matmul_flops": 4e11})}))
+    graphs = [probes.as_graph(probe()["only"]) for probe in KERNEL_PROBES[:19]]
+    samples = [Sample(graph, estimate(graph, device).seconds) for graph in graphs]
+    fitted = fit(CPU, samples)
+    assert abs(log_errors(fitted, samples)).max() < 0.1 < abs(log_errors(CPU, samples)).max()
+    assert fitted.flops_per_second == CPU.flops_per_second
+
+
+def test_a_short_kernel_is_timed_in_a_chain_with_weights_of_its_own():
+    graph = probes.as_graph(KERNEL_PROBES[1]()["only"])
+    chain, count = repeated(graph)
+    assert count > 1
+    assert len(chain.weights()) == count * len(graph.weights())
+    assert estimate(chain, Roofline(CPU)).flops == count * estimate(graph, Roofline(CPU)).flops
+
+
 def test_every_probe_has_a_price():
-    graphs = [probes.as_graph(form) for probe in probes.PROBES for form in probe().values()]
+    graphs = [probes.as_graph(form) for probe in (*probes.PROBES, *KERNEL_PROBES) for form in probe().values()]
     assert all(estimate(graph, Roofline(CPU)).seconds > 0 for graph in graphs)
 
 
@@ -62,7 +81,8 @@ def test_a_calibrated_profile_is_used_on_its_own_device_and_jax(model, tmp_path,
         return eaves.optimize(model, verify=False, effort="fast", **options).report.profile
 
     monkeypatch.setattr(calibration, "PROBES", [partial(probes.product, 200, 64, 384)])
-    assert eaves.calibrate(tmp_path / "mine.toml").kernels == 2
+    monkeypatch.setattr(calibration, "KERNEL_PROBES", KERNEL_PROBES[-1:])
+    assert eaves.calibrate(tmp_path / "mine.toml").kernels == 2 + kernels_are_loaded()
     assert (profile(), profile(profile=tmp_path / "mine.toml")) == ("cpu", "calibrated")
     assert eaves.calibrate().path == str(store.profile_path())
     assert (profile(), profile(profile="cpu")) == ("calibrated", "cpu")

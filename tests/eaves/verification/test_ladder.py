@@ -157,3 +157,32 @@ def test_a_reason_holds_no_path(tmp_path):
     (tmp_path / "model.onnx").write_bytes(parse(CUSTOM).SerializeToString())
     reason = eaves.optimize(tmp_path / "model.onnx", "onnx").report.verification.reason
     assert "Mystery" in reason and tmp_path.name not in reason
+
+
+def test_a_rounding_that_flips_on_the_samples_of_a_quantized_model_is_no_fallback():
+    @Family("nudge").rule("(tanh x)", exact=False, fires=lambda s: build.call("tanh", s.x("a")))
+    def nudge_tanh(x):
+        """tanh(x) = x + a rounding error, as x is tiny"""
+        return build.add(x, 1e-9)
+
+    def result(rule):
+        model = parse(
+            """(float[2000,2] x) => (float[2000,2] y) {
+                s = Constant<value = float {1}>()
+                p = MatMul(x, w)
+                t = Tanh(p)
+                u = Mul(t, scale)
+                v = Add(u, offsets)
+                q = QuantizeLinear(v, s)
+                y = DequantizeLinear(q, s)
+            }""",
+            w=np.eye(2, dtype=np.float32) * np.float32(1e-5),
+            scale=np.float32(1000),
+            offsets=np.float32([0.5, *[1] * 3999]).reshape(2000, 2),
+        )
+        return run_with(rule, model, sample_inputs={"x": np.zeros((2000, 2), np.float32)}).report
+
+    tied = result(nudge_tanh)
+    assert (tied.fallback, tied.verification.status) == (None, "passed")
+    assert "on the sample inputs, output 'y' is off by 1" in tied.warnings[0]
+    assert result(replace(nudge_tanh, build=lambda x: build.add(x, 1e-3))).fallback

@@ -31,7 +31,7 @@ def test_a_release_of_jax_changes_only_the_figures_that_it_names(tmp_path, monke
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("conv = ", "conv = -", "flops_per_second.conv"), ("format = 1", "format = 2", "format"), ("[", "", "TOML")],
+    [("conv = ", "conv = -", "flops_per_second.conv"), ("format = 2", "format = 3", "format"), ("[", "", "TOML")],
 )
 def test_a_bad_profile_is_refused_with_its_cause(tmp_path, old, new, message):
     with pytest.raises(InvalidOptionError, match=message):
@@ -47,3 +47,13 @@ def test_figures_that_a_file_leaves_out_are_the_built_in_ones(tmp_path):
     loaded = load(tmp_path, 'format = 1\nname = "mine"\nplatform = "cpu"\n[flops_per_second]\nconv = 5.0\n')
     assert loaded.flops_per_second == load_profile("cpu").flops_per_second.model_copy(update={"conv": 5.0})
     assert loaded.bytes_per_second == load_profile("cpu").bytes_per_second
+
+
+def test_a_profile_that_knows_no_kernels_gets_them_as_much_faster_as_its_xla(tmp_path):
+    builtin = load_profile("cpu")
+    figures = f"[flops_per_second]\ndot = {8 * builtin.flops_per_second.dot}\n"
+    figures += f"[bytes_per_second]\none_row = {3 * builtin.bytes_per_second.one_row}\n"
+    kernels = load(tmp_path, f'format = 1\nname = "mine"\nplatform = "cpu"\n{figures}').kernels
+    assert kernels.matmul_flops == pytest.approx(8 * builtin.kernels.matmul_flops)
+    assert kernels.weight_bytes_per_second == pytest.approx(3 * builtin.kernels.weight_bytes_per_second)
+    assert kernels.call_seconds == builtin.kernels.call_seconds
