@@ -27,7 +27,8 @@ from tensor_ir.ops.window import Pool, Sweep
 
 REDUCERS = ("sum", "mean", "mean_inside", "max", "min")
 _MAX_STACK_RANK = 16
-_MAX_WINDOW_SETTING = 1 << 31
+_MAX_WINDOW_SETTING = 1 << 30
+_MAX_TAPS = 1 << 48
 
 
 @dataclass
@@ -106,7 +107,7 @@ def _windows(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[int]:
     lengths = (*[1] * (MAX_SWEEPS - count), *shape[-1 - count : -1])
     for sweep, length in zip((*[Sweep()] * (MAX_SWEEPS - count), *sweeps), lengths, strict=True):
         sizes += static((length, sweep.positions(length), sweep.size, sweep.stride, sweep.low, sweep.dilation))
-    if max(sizes[1:]) > _MAX_WINDOW_SETTING:
+    if max(sizes[1:]) > _MAX_WINDOW_SETTING or math.prod(sweep.size for sweep in sweeps) > _MAX_TAPS:
         raise OverflowError
     return [*sizes, shape[-1]]
 
@@ -131,7 +132,8 @@ def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
         for position, (x, shape) in enumerate(zip(node.inputs, shapes, strict=False)):
             view = view_of(x)
             fits = max(map(len, view.axes[-2:])) <= 1 and (position == 3 or not view.axes[-1] or view.stride(-1) == 1)
-            yield (view if look_through and fits else View.whole(x)).stretched(shape)
+            repeats_a_key = position == 1 and shape[-2] > 1 and view.stride(-2) == 0
+            yield (view if look_through and fits and not repeats_a_key else View.whole(x)).stretched(shape)
 
     for look_through in (True, False):
         first, second, third, *mask = views(look_through)

@@ -35,12 +35,14 @@ class Attention {
         k_(call, heads_, keys_, depth_),
         v_(call, heads_, keys_, width_),
         result_(call.output(product({heads_.count(), queries_, width_}))),
-        result_view_(call, heads_, queries_, width_, call.result()),
+        result_view_(View::of_result(call, heads_, queries_, width_)),
         guarded_(call.flag()),
         masking_(call.choice<Masking>()),
         scale_(call.number()),
         fill_(call.number()) {
-    require(result_view_.column_stride == 1, "the features of a head must be adjacent");
+    // Otherwise no buffer would set a bound to their number, and so to the time and the memory that a call takes.
+    require(keys_ == 1 || k_.view.row_stride > 0, "the keys must not be repeats of one");
+    product({queries_, keys_});
     product({round_up(keys_, kKeyBlock), depth_ + width_ + kPanel});
     if (masking_ == Masking::kNone) return;
     mask_view_ = View(call, heads_, queries_, keys_, call.next_input());

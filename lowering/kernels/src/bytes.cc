@@ -174,7 +174,7 @@ class ByteConv {
         quads_(ceil_div(depth_, kQuad)),
         padded_columns_(round_up(columns_, kPanel)),
         kernels_(micro_kernels(call.flag())) {
-    require(channels_ * groups_ == windows_.channels && depth_ > 0, "the groups do not divide the channels");
+    require(channels_ * groups_ == windows_.channels, "the groups do not divide the channels");
     const bool is_signed = call.next_input().dtype == DType::kInt8;
     const DType dtype = is_signed ? DType::kInt8 : DType::kUint8;
     flip_ = is_signed == kSignedRows ? 0 : 0x80;
@@ -243,7 +243,7 @@ class ByteConv {
     for (Index row = 0; row < count; row++) {
       uint8_t* own = bytes + row * stride;
       std::fill(own + depth, own + quads * kQuad, 0);
-      for (Index i = 0; flip != 0 && i < quads * kQuad; i++) own[i] ^= flip;
+      for (Index i = 0; flip != 0 && i < depth; i++) own[i] ^= flip;
       uint32_t sum = 0;
       for (Index i = 0; weight_zeros_ != nullptr && i < depth; i++) sum += value(own[i]) - value(zero);
       row_sums[row] = sum;

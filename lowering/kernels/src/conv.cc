@@ -83,7 +83,7 @@ void conv(Call& call) {
         block += ceil_div(width, kBlockColumns);
       }
     };
-    if (windows.is_pointwise() || depth == 0) {
+    if (windows.is_pointwise()) {
       multiply([&](Index group) {
         return Rows{count, channels, image + first * windows.channels + group * channels, windows.channels};
       });

@@ -159,7 +159,7 @@ void bottleneck(Call& call) {
   const Sweep &y = windows.y, &x = windows.x;
   const Index wide = windows.channels, pixels = product({windows.batch, y.length, x.length});
   const bool expands = call.flag(), projects = call.flag();
-  const Index narrow = expands ? call.size() : wide, columns = projects ? call.size(1) : wide;
+  const Index narrow = expands ? call.size(1) : wide, columns = projects ? call.size(1) : wide;
   const float* image = call.input(product({pixels, narrow}));
   const Panels expand = expands ? Panels::read(call, 1, narrow, wide) : Panels{};
   const Sink expanded = expands ? Sink::read(call, pixels, wide) : Sink{};
@@ -183,7 +183,7 @@ void bottleneck(Call& call) {
       for (Index tap = 0; tap < y.size; tap++) {
         const Index height = y.place(number % y.positions, tap);
         lines[tap] = nullptr;
-        if (!y.inside(height) || x.length == 0) continue;
+        if (!y.inside(height)) continue;
         const Index line = number / y.positions * y.length + height, slot = height % y.size;
         const float* source = image + line * x.length * narrow;
         lines[tap] = expands ? &ring[slot * line_size] : source;

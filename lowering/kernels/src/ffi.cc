@@ -45,6 +45,11 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Result
 }  // namespace
 }  // namespace eaves
 
+#if defined(EAVES_BUILD)
+// By this, ../build.py knows a library that is up to date.
+__attribute__((used)) static const char kBuild[] = EAVES_BUILD;
+#endif
+
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaves_kernel, eaves::handle,
                               xla::ffi::Ffi::Bind()

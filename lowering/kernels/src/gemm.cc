@@ -159,7 +159,12 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   const float* const term = target.add ? target.c : direct ? other : nullptr;
   const float* const bias = !direct ? nullptr : sink->bias != nullptr ? sink->bias : kNoBias;
   const float* starts[kTileRows];
-  Tile tile{starts, a.count, a.offset + pass.start, pass.segments, pass.length};
+  Tile tile{};
+  tile.a = starts;
+  tile.a_segment_stride = a.count;
+  tile.a_offset = a.offset + pass.start;
+  tile.segments = pass.segments;
+  tile.length = pass.length;
   tile.b_panel_bytes = b.panel_bytes();
   tile.c_stride = direct ? sink->stride : target.c_stride;
   tile.term_stride = target.add ? target.c_stride : tile.c_stride;

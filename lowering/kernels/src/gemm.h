@@ -13,9 +13,9 @@ constexpr Index kTileRows = 6;
 
 // A right operand as (panel, depth, kPanel), padded with zeros.
 struct Panels {
-  const std::byte* data;
-  DType dtype;
-  Index depth;
+  const std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Index depth = 0;
 
   // `count` matrices, one after the other, in float32, float16 or bfloat16.
   static Panels read(Call& call, Index count, Index depth, Index columns);

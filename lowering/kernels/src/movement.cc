@@ -18,9 +18,8 @@ void copy(Call& call) {
   const Index rows = call.size(1), columns = call.size(1);
   const View from(call, stack, rows, columns, call.next_input());
   const float* input = call.input(call.next_input().count);
-  const View to(call, stack, rows, columns, call.result());
+  const View to = View::of_result(call, stack, rows, columns);
   float* result = call.output(product({stack.count(), rows, columns}));
-  require(to.column_stride == 1, "the result's columns must be adjacent");
   const bool transposes = from.row_stride == 1 && from.column_stride != 1;
   // Pieces of a matrix that fit in the first cache: whole rows where they can be.
   const Index width = std::min(columns, transposes ? kPiece * kPiece / std::min(rows, kPiece) : kPiece * kPiece);

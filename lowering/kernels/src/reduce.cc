@@ -123,8 +123,7 @@ void reduce_layers(const Threads& threads, const Layers& x, Combine combine, Ter
 
 template <class Combine>
 void reduce_elements(const Threads& threads, const Layers& x, Combine combine, float factor, float* to) {
-  reduce_layers(
-      threads, x, combine, [](Index /*layer*/, Index /*column*/) { return kElement; }, factor, to);
+  reduce_layers(threads, x, combine, [](Index /*layer*/, Index /*column*/) { return kElement; }, factor, to);
 }
 
 float reciprocal(Index count) { return 1 / static_cast<float>(count); }

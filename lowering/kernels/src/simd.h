@@ -76,8 +76,16 @@ EAVES_INLINE IntVec lane_numbers() {
   return read<IntVec>(kNumbers);
 }
 
+// The address sanitizer does not see masked loads and stores, so it is shown both ends of each.
+EAVES_INLINE void show_sanitizer([[maybe_unused]] const volatile float* first, [[maybe_unused]] int64_t count) {
+#if defined(__SANITIZE_ADDRESS__)
+  [[maybe_unused]] const float front = first[0], back = first[count - 1];
+#endif
+}
+
 // The first `count` lanes, with zeros after them. Memory past those is not touched.
 EAVES_INLINE Vec load(const float* from, int64_t count) {
+  show_sanitizer(from, count);
 #if defined(EAVES_AVX512)
   return _mm512_maskz_loadu_ps((1U << count) - 1, from);
 #elif defined(EAVES_AVX2)
@@ -90,6 +98,7 @@ EAVES_INLINE Vec load(const float* from, int64_t count) {
 }
 
 EAVES_INLINE void store(float* to, Vec x, int64_t count) {
+  show_sanitizer(to, count);
 #if defined(EAVES_AVX512)
   _mm512_mask_storeu_ps(to, (1U << count) - 1, x);
 #elif defined(EAVES_AVX2)

@@ -65,7 +65,7 @@ struct Job {
     try {
       for (Index step = 0; step < lane_count; step++) {
         Lane& lane = lanes[(seat + step) % lane_count];
-        while (lane.left.load(std::memory_order_relaxed) > 0 && lane.left-- > 0) {
+        while (lane.left.load(std::memory_order_relaxed) > 0 && lane.left.fetch_sub(1) > 0) {
           body(context, step == 0 ? lane.front++ : --lane.back);
         }
       }
@@ -165,7 +165,13 @@ void Threads::run(Index tasks, void (*body)(const void*, Index), const void* con
     missing = std::max<Index>(seats - 1 - board.helpers, 0);
     board.helpers += missing;
   }
-  for (; missing > 0; missing--) schedule_(pool_, help);
+  try {
+    for (; missing > 0; missing--) schedule_(pool_, help);
+  } catch (...) {
+    // The job is on the board, so this frame must not be left. It goes ahead with fewer helpers.
+    const std::lock_guard guard(board.lock);
+    board.helpers -= missing;
+  }
   job.work(0);
   {
     const std::lock_guard guard(board.lock);

@@ -23,8 +23,7 @@ class Threads {
   // Calls `body(task)` for each task, and returns when all are done. The caller works too.
   template <class Body>
   void each(Index tasks, const Body& body) const {
-    run(
-        tasks, [](const void* context, Index task) { (*static_cast<const Body*>(context))(task); }, &body);
+    run(tasks, [](const void* context, Index task) { (*static_cast<const Body*>(context))(task); }, &body);
   }
 
   // Calls `body(begin, end)` for runs of items, each of which moves or computes about `work` elements.

@@ -1,6 +1,9 @@
 // A stack of matrices that lies somewhere in a buffer, which is how kernels read through slices and transposes.
 #pragma once
 
+#include <array>
+#include <utility>
+
 #include "call.h"
 
 namespace eaves {
@@ -33,14 +36,31 @@ class View {
     Index last = offset_;
     const auto stride_of = [&](Index dim) {
       const Index stride = call.size();
-      last += product({std::max<Index>(dim - 1, 0), stride});
-      return stride;
+      last += product({dim - 1, stride});
+      return dim == 1 ? 0 : stride;
     };
     for (Index axis = 0; axis < stack.rank_; axis++) strides_[axis] = stride_of(stack.dims_[axis]);
     row_stride = stride_of(rows);
     column_stride = stride_of(columns);
-    require(rows > 0 && columns > 0 && last < buffer.count, "a view reaches outside its buffer");
+    require(last < buffer.count, "a view reaches outside its buffer");
     if (columns == 1) column_stride = 1;
+  }
+
+  // Checks that it also holds each element of the result once, so that none is left as it was or written twice.
+  static View of_result(Call& call, const Stack& stack, Index rows, Index columns) {
+    const View view(call, stack, rows, columns, call.result());
+    require(view.column_stride == 1, "the result's columns must be adjacent");
+    std::array<std::pair<Index, Index>, Stack::kMaxRank + 1> axes{{{view.row_stride, rows}}};
+    for (Index axis = 0; axis < stack.rank_; axis++) axes[axis + 1] = {view.strides_[axis], stack.dims_[axis]};
+    std::sort(axes.begin(), axes.end());
+    Index covered = columns;
+    for (const auto& [stride, dim] : axes) {
+      if (dim <= 1) continue;
+      require(stride == covered, "a view does not cover the result");
+      covered *= dim;
+    }
+    require(covered == call.result().count, "a view does not cover the result");
+    return view;
   }
 
   // Where a matrix of the stack starts.

@@ -9,8 +9,9 @@ struct Sweep {
   Index length, positions, size, stride, low, dilation;
 
   static Sweep read(Call& call) {
-    constexpr Index kLimit = Index{1} << 31;  // A product of two still fits.
-    return {call.size(0, kLimit), call.size(1, kLimit), call.size(1, kLimit),
+    constexpr Index kLimit = Index{1} << 30;  // A sum of two products of two still fits.
+    // No image is empty, as its buffer would then set no bound to its other sizes.
+    return {call.size(1, kLimit), call.size(1, kLimit), call.size(1, kLimit),
             call.size(1, kLimit), call.size(0, kLimit), call.size(1, kLimit)};
   }
 
@@ -36,7 +37,7 @@ struct Windows {
   Index channels;
 
   static Windows read(Call& call) {
-    return {call.size(1), Sweep::read(call), Sweep::read(call), Sweep::read(call), call.size()};
+    return {call.size(1), Sweep::read(call), Sweep::read(call), Sweep::read(call), call.size(1)};
   }
 
   [[nodiscard]] Index elements() const { return product({batch, z.length, y.length, x.length, channels}); }

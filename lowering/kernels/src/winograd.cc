@@ -162,7 +162,7 @@ class Winograd {
 void winograd(Call& call) {
   const Windows windows = Windows::read(call);
   const auto fits = [](const Sweep& sweep) { return sweep.size == 3 && sweep.stride == 1 && sweep.dilation == 1; };
-  require(windows.is_flat() && fits(windows.y) && fits(windows.x) && windows.channels > 0, "the window must be 3x3");
+  require(windows.is_flat() && fits(windows.y) && fits(windows.x), "the window must be 3x3");
   const Index tile = call.size();
   require(tile == 2 || tile == 4, "the tile must be 2 or 4");
   tile == 2 ? Winograd<2>(call, windows).run(call.threads()) : Winograd<4>(call, windows).run(call.threads());
