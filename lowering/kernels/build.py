@@ -3,10 +3,13 @@
 It imports nothing of Eaves's, since the wheel's build runs it before Eaves is installed.
 """
 
+import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,10 +20,12 @@ from tempfile import TemporaryDirectory
 FOLDER = Path(__file__).parent
 SOURCES = FOLDER / "src"
 
-_FLAGS = (
-    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"),
+FLAGS = (
+    *("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-psabi"),
     *("-fPIC", "-fvisibility=hidden", "-pthread"),
 )
+_MAX_COMPILERS = 8
+"""At once. A container may see far more cores than it has memory for."""
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 
 
@@ -70,38 +75,73 @@ def xla_headers() -> Path:
     return Path(spec.origin).parent / "include"
 
 
-def run(command: Sequence[str | Path]) -> None:
+def run(command: Sequence[str | Path]) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
         raise BuildError(f"the C++ compiler {str(command[0])!r} cannot be run: {error.strerror}") from None
     if done.returncode:
         raise BuildError(f"{command[0]} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def fingerprint(command: Sequence[str], files: Sequence[Path]) -> str:
+    """Of all that decides what the compiler makes of these files, the kernels' headers included."""
+    settings = (command, run([*command, "--version"]), platform.machine(), platform.libc_ver())
+    texts = [path.read_bytes() for path in (*files, *sorted(SOURCES.glob("*.h")))]
+    return hashlib.sha256(repr((settings, texts)).encode()).hexdigest()[:32]
 
 
 def compile_objects(command: Sequence[str], sources: Sequence[Path], folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     objects = [folder / f"{source.stem}.o" for source in sources]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS)) as pool:
         list(pool.map(lambda source, out: run([*command, "-c", source, "-o", out]), sources, objects))
     return objects
 
 
-def build_libraries(folder: Path = FOLDER) -> list[Path]:
+def build_libraries(folder: Path = FOLDER, strict: bool = False) -> list[Path]:
+    """One that this package already holds is reused if it is up to date. With `strict`, a warning is an error.
+
+    After a failure, the folder holds no library of other sources.
+    """
     wanted = [each for each in INSTRUCTION_SETS if platform.machine() in each.machines]
     if not wanted:
         raise BuildError(f"they are not written for {platform.system()} on {platform.machine()}")
-    command = [*compiler(), *_FLAGS]
+    libraries = [folder / each.library.name for each in wanted]
+    try:
+        for each, library in zip(wanted, libraries, strict=True):
+            _build(each, library, strict)
+    except BuildError:
+        for library in libraries:
+            library.unlink(missing_ok=True)
+        raise
+    return libraries
+
+
+def _build(target: InstructionSet, library: Path, strict: bool) -> None:
+    command, headers = [*compiler(), *FLAGS], xla_headers()
+    inputs = [Path(__file__), *sorted(SOURCES.glob("*.cc")), *sorted(headers.glob("xla/ffi/api/*.h"))]
+    mark = fingerprint([*command, *target.flags], inputs)
+    # It gets its name last: a running process may have the old library mapped.
+    unfinished = library.with_suffix(f".{os.getpid()}.so")
+    if target.library.exists() and mark.encode() in target.library.read_bytes():
+        if library != target.library:
+            shutil.copy(target.library, library)
+        return
+    if strict:
+        # GCC 12 takes the undefined vectors in its own AVX-512 headers for uninitialized ones.
+        command += ["-Werror", *["-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"] * (target.name == "avx512")]
     with TemporaryDirectory(prefix="eaves-") as scratch:
-        entry = compile_objects([*command, "-DNDEBUG", f"-isystem{xla_headers()}"], [SOURCES / "ffi.cc"], Path(scratch))
-        for each in wanted:
-            objects = compile_objects([*command, *each.flags], kernel_sources(), Path(scratch, each.name))
-            # Linked under another name first: a running process may have the old library mapped.
-            linked = folder / f"{each.library.name}.part"
-            run([*command, "-shared", "-s", *entry, *objects, "-o", linked])
-            linked.replace(folder / each.library.name)
-    return [folder / each.library.name for each in wanted]
+        entry = [*command, "-DNDEBUG", f'-DEAVES_BUILD="{mark}"', f"-isystem{headers}"]
+        objects = compile_objects(entry, [SOURCES / "ffi.cc"], Path(scratch))
+        objects += compile_objects([*command, *target.flags], kernel_sources(), Path(scratch))
+        run([*command, "-shared", "-s", *objects, "-o", unfinished])
+    unfinished.replace(library)
 
 
 if __name__ == "__main__":
-    print(*build_libraries(), sep="\n")
+    try:
+        print(*build_libraries(), sep="\n")
+    except BuildError as error:
+        sys.exit(f"The kernels cannot be built: {error}")
