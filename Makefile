@@ -5,6 +5,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS ?= dev
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
+KERNELS := $(wildcard lowering/kernels/src/*)
+CPP := $(KERNELS) tests/lowering/kernels/driver.cc
+# clang-tidy reads the code for one instruction set.
+TIDY_ARCH ?= $(if $(filter x86_64,$(shell uname -m)),-march=skylake-avx512)
 
 .PHONY: help install demo test check-gpu bench-gpu image lint format constraints
 
@@ -34,15 +38,20 @@ zoo:
 image: ## Build the container image, start it and post a model to it (Docker or buildah)
 	$(PYTHON) deploy/smoke.py
 
-lint: $(INSTALLED) ## Check style, types and the direction of imports
+lint: $(INSTALLED) ## Check style, types, the direction of imports and the C++
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	printf '%s\n' $(filter %.cc,$(CPP)) | xargs -P 2 -I {} $(BIN)/clang-tidy --quiet {} -- \
+		-std=c++17 -Wall -Wextra $(TIDY_ARCH) -Ilowering/kernels/src \
+		-isystem "$$($(BIN)/python -c 'from lowering.kernels.build import xla_headers; print(xla_headers())')"
 
 format: $(INSTALLED) ## Format the code and sort its imports
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
 
 constraints: ## Pin every extra for every supported Python; ARGS=--upgrade renews the pins (needs uv)
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate $(ARGS) \
@@ -52,6 +61,9 @@ $(BIN)/pip:
 	$(if $(PYTHON),,$(error Eaves needs Python 3.11 or newer. Name one with: make PYTHON=/path/to/python))
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+# pip builds the kernels, with the headers of the oldest JAX, so that every environment on this checkout can load them.
+$(INSTALLED): pyproject.toml constraints.txt hatch_build.py lowering/kernels/build.py $(KERNELS) | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@ls lowering/kernels/*.so >/dev/null 2>&1 || \
+		echo "The CPU kernels were not built. To see why: $(BIN)/python -m lowering.kernels.build" >&2
 	touch $@

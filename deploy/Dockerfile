@@ -8,8 +8,10 @@ ARG VARIANT=cpu
 FROM ${BASE_IMAGE} AS build
 ARG VARIANT
 WORKDIR /source
-RUN python3 -c 'import ensurepip' 2>/dev/null \
-    || { apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-venv; }
+# The compiler is for the CPU kernels, and stays in this stage.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && { python3 -c 'import ensurepip' 2>/dev/null \
+    || apt-get install --yes --no-install-recommends ca-certificates python3-venv; }
 RUN python3 -m venv /opt/eaves
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
@@ -25,7 +27,7 @@ COPY . .
 RUN --mount=type=secret,id=pip_conf,target=/etc/pip.conf \
     --mount=type=secret,id=ca_bundle,target=/run/ca.pem \
     if [ -s /run/ca.pem ]; then export PIP_CERT=/run/ca.pem; fi \
-    && /opt/eaves/bin/pip install --no-deps --prefix /opt/only-eaves --no-warn-script-location .
+    && EAVES_REQUIRE_KERNELS=1 /opt/eaves/bin/pip install --no-deps --prefix /opt/only-eaves --no-warn-script-location .
 
 FROM ${BASE_IMAGE}
 ARG VARIANT
@@ -33,6 +35,9 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data eaves \
     && install --directory --owner eaves --group eaves /data /storage
 COPY --from=build /opt/eaves /opt/eaves
 COPY --from=build /opt/only-eaves /opt/eaves
+# The kernels need libstdc++, which apt itself needs, so any Debian or Ubuntu image has it. This fails if they do not load.
+RUN /opt/eaves/bin/python -I -B -c \
+    "import ctypes, glob; assert [ctypes.CDLL(x) for x in glob.glob('/opt/eaves/lib/*/site-packages/lowering/kernels/*.so')]"
 # CUDA comes in JAX's wheels, so a GPU host supplies only the driver.
 ENV PATH=/opt/eaves/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \

@@ -22,10 +22,10 @@ IMAGE = os.environ.get("IMAGE") or "eaves"
 START_SECONDS = 600
 MODEL = b"""
 <ir_version: 8, opset_import: ["" : 17]>
-turns (float[2, 3] x) => (float[2, 3] y) {
+turns (float[256, 384] x) => (float[256, 384] y) {
     turned = Transpose(x)
-    positive = Relu(turned)
-    y = Transpose(positive)
+    weights = Softmax<axis = 0>(turned)
+    y = Transpose(weights)
 }
 """
 
@@ -131,6 +131,8 @@ def try_service(url: str, token: str) -> None:
     job = json.loads(body)
     report = job["report"]
     expect(report["verification"]["status"] == "passed" and not report["fallback"], "the result is verified", report)
+    ops = report["after"]["ops"]
+    expect(any(name.endswith("_kernel") for name in ops), "it runs on Eaves's kernels", ops)
     status, body = ask(urllib.parse.urljoin(url, job["artifacts"]["model.eaves"]), token)
     expect(status == 200 and body.startswith(b"PK"), "the bundle downloads", status)
 

@@ -1,8 +1,11 @@
 """The installed library, called by XLA."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -52,6 +55,20 @@ def test_a_kernel_gives_its_expansion_on_any_number_of_threads(family):
     for case, first, second in zip(cases(family), alone(), together(), strict=True):
         case.check(first)
         assert same_bits(first, second), case.name
+
+
+def test_the_avx2_library_on_a_processor_that_has_a_faster_one():
+    if find_library().instruction_set != "avx512":
+        pytest.skip("the other tests use this processor's only library")
+    code = f"""
+from tests.lowering.kernels.test_ffi import *
+for family in FAMILIES:
+    {test_a_kernel_gives_its_expansion_on_any_number_of_threads.__name__}(family)
+print(find_library().instruction_set)
+"""
+    environment, root = os.environ | {"EAVES_KERNELS": "avx2"}, Path(__file__).parents[3]
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["avx2"], done.stderr
 
 
 def test_many_callers_at_once():
