@@ -15,7 +15,8 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel
-from tensor_ir.ops.kernels.epilogue import Epilogue, has_kernels
+from tensor_ir.ops.kernels.epilogue import Epilogue
+from tensor_ir.ops.kernels.expansion import has_kernels
 from tensor_ir.ops.kernels.integer import QUAD, ByteKernel
 from tensor_ir.ops.kernels.matmul import BottleneckKernel, ConvKernel, DepthwiseKernel, MatmulKernel, WinogradKernel
 from tensor_ir.ops.kernels.packing import PANEL, panels
@@ -41,11 +42,11 @@ def _sweeps(window: int, stride: int = 1) -> tuple[Sweep, ...]:
 
 def _matmul(x: Node, columns: int, activation: str = "", dtype: DType = FLOAT32) -> Node:
     op = MatmulKernel(columns, epilogue=Epilogue(activation=activation))
-    return Node(op, [x, _packed(*static(x.shape[-1:]), columns, dtype=dtype)])
+    return Node(op, [x, _packed(static(x.shape)[-1], columns, dtype=dtype)])
 
 
 def _mlp(x: Node, wide: int, activation: str = "", dtype: DType = FLOAT32) -> Node:
-    return _matmul(_matmul(x, wide, activation, dtype), *static(x.shape[-1:]), dtype=dtype)
+    return _matmul(_matmul(x, wide, activation, dtype), static(x.shape)[-1], dtype=dtype)
 
 
 def _conv(x: Node, window: int, groups: int = 1, stride: int = 1, columns: int = 0) -> Node:
@@ -110,7 +111,7 @@ def repeated(graph: Graph) -> tuple[Graph, int]:
 _MLPS = (
     *((1, 768, 3072), (1, 256, 1024), (4, 512, 2048), (16, 320, 1280), (49, 160, 960), (64, 576, 1536)),
     *((128, 768, 3072), (196, 64, 384), (196, 256, 1024), (512, 384, 1536), (784, 32, 192), (3136, 64, 256)),
-    *((12544, 16, 96), (1500, 384, 768), (1, 64, 64), (16, 64, 64), (64, 128, 128)),
+    *((12544, 16, 96), (1500, 384, 768), (200, 768, 2304), (1024, 512, 512), (1, 64, 64), (16, 64, 64), (64, 128, 128)),
 )
 _IMAGES = ((112, 16), (80, 24), (56, 64), (28, 128), (14, 256), (7, 512))
 _BOTTLENECKS = ((112, 16, 64), (56, 24, 144), (28, 32, 192), (14, 64, 384), (7, 160, 960))

@@ -21,8 +21,14 @@ def kernels_are_loaded() -> bool:
     """Whether XLA can call them. It must have been asked before an executable that does is loaded."""
     library = find_library()
     if isinstance(library, Library):
-        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.functions.eaves_kernel), platform="cpu")
+        handler = jax.ffi.pycapsule(library.functions.eaves_kernel)  # type: ignore[no-untyped-call]
+        jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
     return isinstance(library, Library)
+
+
+def kernel_target() -> str:
+    """What executables call, or nothing where they are compiled without the kernels."""
+    return _TARGET if kernels_are_loaded() else ""
 
 
 def call_kernel(call: KernelCall, operands: Sequence[Any], result: TensorType, threads: int | None) -> Any:

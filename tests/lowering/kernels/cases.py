@@ -13,7 +13,7 @@ from tensor_ir import build
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import Softmax
-from tensor_ir.ops.kernels.attention import AttentionKernel
+from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue
 from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
@@ -322,6 +322,13 @@ def grouped_attention(c):
     return Node(AttentionKernel((0, 2, 1, 3)), [q, *(repeated(c.pick(1, 2, 3, 6)) for _ in range(2))])
 
 
+def rotary(c):
+    shape = (*c.pick((), (3,), (2, 6)), c.pick(1, 6, 70), 2 * c.width(2))
+    x = _moved(c, shape, lambda shape: c.data(*shape), c.between(0, 2))
+    tables = [build.broadcast(c.data(*(c.pick(dim, 1) for dim in shape[:-1]), shape[-1]), shape) for _ in range(2)]
+    return Node(RotaryKernel(c.chance()), [x, *tables])
+
+
 def norm(c):
     x = c.data(*c.pick((), (3,), (2, 21)), c.pick(c.width(), c.width(), c.width(600)) + 3)
     c.values[x] += c.pick(0, 5)
@@ -369,7 +376,8 @@ def concat(c):
 
 _MAKERS = (
     *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather, byte_conv, scaled_byte_conv, quantize),
-    *(attention, attention_of_views, grouped_attention, norm, group_norm, softmax, pool, reduce, transpose, concat),
+    *(attention, attention_of_views, grouped_attention, rotary),
+    *(norm, group_norm, softmax, pool, reduce, transpose, concat),
 )
 FAMILIES = {maker.__name__: maker for maker in _MAKERS}
 
