@@ -15,7 +15,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue
-from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import (
     BottleneckKernel,
     ConvKernel,
@@ -258,6 +258,17 @@ def quantize(c):
     return Node(QuantizeKernel(to), [x, c.given(np.asarray(scale)), c.given(np.asarray(zero))])
 
 
+def quantized_sum(c):
+    """The terms' scales make exact products, as a fused multiply-add could otherwise tip a tie."""
+    count, c.tolerance, operands = c.width(c.pick(2, 900)), 0, []
+    for dtype in (c.pick(*BYTES), c.pick(*BYTES)):
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        operands += [_bytes(c, (count,), low, high, dtype), np.float32(c.between(low, high))]
+        operands += [np.float32(c.between(1, 40) / 64)]
+    operands += [np.float32(c.pick(0.25, 0.37, 1)), np.float32(c.between(0, 127))]
+    return Node(QuantizedSumKernel(c.pick(*BYTES)), [c.given(np.asarray(x)) for x in operands])
+
+
 def _moved(c, shape, source, moves):
     """A value of this shape that comes from `source(shape)` through so many slices, transposes, reshapes or repeats."""
     if not moves:
@@ -375,7 +386,8 @@ def concat(c):
 
 
 _MAKERS = (
-    *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather, byte_conv, scaled_byte_conv, quantize),
+    *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather),
+    *(byte_conv, scaled_byte_conv, quantize, quantized_sum),
     *(attention, attention_of_views, grouped_attention, rotary),
     *(norm, group_norm, softmax, pool, reduce, transpose, concat),
 )
