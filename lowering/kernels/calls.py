@@ -28,7 +28,8 @@ from tensor_ir.ops.window import Pool, Sweep
 
 REDUCERS = ("sum", "mean", "mean_inside", "max", "min")
 _MAX_STACK_RANK = 16
-_MAX_WINDOW_SETTING = 1 << 31
+_MAX_WINDOW_SETTING = 1 << 30
+_MAX_TAPS = 1 << 48
 
 
 @dataclass
@@ -111,7 +112,7 @@ def _windows(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[int]:
     lengths = (*[1] * (MAX_SWEEPS - count), *shape[-1 - count : -1])
     for sweep, length in zip((*[Sweep()] * (MAX_SWEEPS - count), *sweeps), lengths, strict=True):
         sizes += static((length, sweep.positions(length), sweep.size, sweep.stride, sweep.low, sweep.dilation))
-    if max(sizes[1:]) > _MAX_WINDOW_SETTING:
+    if max(sizes[1:]) > _MAX_WINDOW_SETTING or math.prod(sweep.size for sweep in sweeps) > _MAX_TAPS:
         raise OverflowError
     return [*sizes, shape[-1]]
 
@@ -127,19 +128,24 @@ def _bottleneck(op: BottleneckKernel, operands: Sequence[Node], shape: Sequence[
 
 
 def _matrices(
-    operands: Sequence[Node], shapes: Sequence[Sequence[int]], *more: View, strided: int | None = None
+    operands: Sequence[Node],
+    shapes: Sequence[Sequence[int]],
+    *more: View,
+    strided: int | None = None,
+    distinct: int | None = None,
 ) -> tuple[list[Node], list[int], list[list[int]]] | None:
     """The operands, stretched to these shapes, and `more`, as stacks of matrices.
 
     It gives the buffers to read, the stack's rank and dims, and each one's offset and strides. The elements of a row
-    are adjacent, except in the operand at position `strided`.
+    are adjacent, except in the operand at position `strided`. In that at `distinct`, no two rows are in one place.
     """
 
     def views(look_through: bool) -> Iterator[View]:
         for position, (x, shape) in enumerate(zip(operands, shapes, strict=False)):
             view = view_of(x)
             adjacent = position == strided or not view.axes[-1] or view.stride(-1) == 1
-            fits = look_through and adjacent and max(map(len, view.axes[-2:])) <= 1
+            repeats = position == distinct and shape[-2] > 1 and view.stride(-2) == 0
+            fits = look_through and adjacent and not repeats and max(map(len, view.axes[-2:])) <= 1
             yield (view if fits else View.whole(x)).stretched(shape)
 
     for look_through in (True, False):
@@ -154,7 +160,7 @@ def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
     q, k, v = (static(x.shape) for x in node.inputs[:3])
     shapes = [q, (*q[:-2], *k[-2:]), (*q[:-2], *v[-2:]), (*q[:-1], k[-2])]
     written = View.whole(node).transposed(sorted(range(len(q)), key=op.perm.__getitem__))
-    if (found := _matrices(node.inputs, shapes, written, strided=3)) is None:
+    if (found := _matrices(node.inputs, shapes, written, strided=3, distinct=1)) is None:
         return None
     buffers, stack, (q_place, k_place, v_place, *mask, result) = found
     sizes = [*stack, q[-2], k[-2], q[-1], v[-1], *q_place, *k_place, *v_place, *result]
