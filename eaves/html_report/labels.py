@@ -24,6 +24,7 @@ from tensor_ir.ops.kernels.matmul import (
     MatmulKernel,
     WinogradKernel,
 )
+from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -37,7 +38,7 @@ ELEMENTWISE, MOVEMENT = "Elementwise", "Data movement"
 _LOOKUPS = (Gather, GatherElements, GatherNd, Scatter, DynamicSlice, GatherKernel)
 _CONV_KERNELS = (ConvKernel, WinogradKernel, DepthwiseKernel, BottleneckKernel)
 _KINDS: dict[str, tuple[type[Op], ...]] = {
-    "Matrix products": (Dot, ByteDot, MatmulKernel, ByteKernel),
+    "Matrix products": (Dot, ByteDot, MatmulKernel, ByteKernel, RecurrentKernel),
     "Convolutions": (Conv, ShiftedSum, WinogradInput, WinogradOutput, *_CONV_KERNELS),
     "Attention": (Attention, FusedAttention, AttentionKernel),
     "Norms and softmax": (OverAxes, NormKernel, GroupNormKernel),

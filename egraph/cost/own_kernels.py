@@ -19,6 +19,7 @@ from tensor_ir.ops.kernels.matmul import (
     WinogradKernel,
 )
 from tensor_ir.ops.kernels.packing import PANEL
+from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -110,6 +111,10 @@ class OwnKernels:
                 return _Work(self._depthwise(op.sweeps, result))
             case BottleneckKernel():
                 return self._bottleneck(op, operands)
+            case RecurrentKernel():
+                steps, batch, width = static(x.shape)
+                step = self._matmul(batch, _width(result), width) + batch * width / figures.activations_per_second
+                return _Work(steps * _overlapped(step, self._moving(operands[1])))
             case AttentionKernel():
                 return _Work(self._attention(x, operands[2]))
             case NormKernel() | GroupNormKernel() | PlainKernel(op=Softmax()):

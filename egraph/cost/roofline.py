@@ -11,11 +11,12 @@ from egraph.cost.model import STORED, Offer, Operand
 from egraph.cost.own_kernels import OwnKernels
 from egraph.cost.profile import Profile
 from egraph.cost.xla_library import XlaLibrary
+from tensor_ir.dims import static
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import OverAxes, RmsNorm
-from tensor_ir.ops.control import RegionOp, Result, Store
+from tensor_ir.ops.control import Cell, RegionOp, Result, Store, While
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
@@ -27,7 +28,7 @@ from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Trans
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.ops.winograd import WinogradInput, WinogradOutput
-from tensor_ir.types import TensorType, Type, is_float, is_integer
+from tensor_ir.types import TensorType, TupleType, Type, is_float, is_integer
 
 FUSED = "fused"
 _SWAPPED = "swapped"
@@ -36,6 +37,8 @@ _VIEW = "view"
 """Whole rows of a stored tensor in another order, which some of Eaves's kernels read where they lie."""
 _SATURATING_FLOPS = 24
 """XLA checks each float for NaN and for both ends of the range before it makes an integer of it."""
+_CALLS_A_STEP = 8
+_GATE_FLOPS = 100
 
 
 class Roofline:
@@ -63,6 +66,8 @@ class Roofline:
         speeds, moving = self._profile.bytes_per_second, self._xla.moving
         if isinstance(op, Parameter | Constant | Result | Store):
             return [Offer(STORED, stored, 0)]
+        if isinstance(op, While) and op.cell and isinstance(result, TupleType):
+            return [Offer(STORED, stored, self._recurring(op.cell, result.items[-1]))]
         if isinstance(op, RegionOp) or not isinstance(result, TensorType):
             return [Offer(STORED, stored, self._profile.launch_seconds)]
         types = [operand.type for operand in operands if isinstance(operand.type, TensorType)]
@@ -137,6 +142,14 @@ class Roofline:
                 moved,
             )
         ]
+
+    def _recurring(self, cell: Cell, history: Type) -> float:
+        """A loop's regions are priced for one step. Here the number of steps is known, and a kernel competes."""
+        assert isinstance(history, TensorType)
+        state, weight = history.with_shape(history.shape[1:]), cell.weight.type
+        step = self._xla.dot(Dot.of("ik", "jk", "ij"), state, weight) + _CALLS_A_STEP * self._profile.call_seconds
+        step += state.size * _GATE_FLOPS / self._peak.elementwise
+        return max(static(history.shape)[0] - 1, 0) * step
 
     def _is_large_matrix(self, x: TensorType) -> bool:
         return x.rank == 2 and x.nbytes > self._profile.cache_bytes

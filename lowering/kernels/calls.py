@@ -21,6 +21,7 @@ from tensor_ir.ops.kernels.matmul import (
     MatmulKernel,
     WinogradKernel,
 )
+from tensor_ir.ops.kernels.recurrent import CELLS, RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -86,6 +87,8 @@ def _call(node: Node) -> KernelCall | None:
             return _attention(op, node)
         case RotaryKernel():
             return _rotary(op, node)
+        case RecurrentKernel():
+            return KernelCall("recurrent", operands, [list(CELLS).index(op.cell), *shape[:2], static(node.shape)[2]])
         case NormKernel():
             return KernelCall("row_norm", operands, [math.prod(shape[:-1]), shape[-1], op.centred], [op.epsilon])
         case GroupNormKernel():

@@ -5,12 +5,13 @@ take from outside: they arrive, in order, as the last parameters of every region
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tensor_ir.graph import Graph
 from tensor_ir.ops.base import Op, require
 from tensor_ir.types import BOOL, Array, TensorType, TupleType, Type
+from tensor_ir.weights import Weight
 
 _FLAG = TensorType(BOOL, ())
 
@@ -79,8 +80,24 @@ class If(RegionOp):
 
 
 @dataclass(frozen=True)
+class Cell:
+    """What a loop is known to compute: the steps of a recurrent layer, with the usual activations, in float32.
+
+    Its state is the step's number, the layer's states and each step's hidden state. Its first capture holds the
+    inputs of all the steps' gates.
+    """
+
+    kind: str
+    weight: Weight
+    """As (gates * units, units)."""
+    bias: Weight
+
+
+@dataclass(frozen=True)
 class While(RegionOp):
     """Operands: the first state, then the captures. Bodies: the test and the step, which both take all of these."""
+
+    cell: Cell | None = field(default=None, metadata={"stored": False})
 
     @property
     def repeats(self) -> bool:

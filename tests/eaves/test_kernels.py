@@ -227,3 +227,31 @@ def test_the_quantizer_s_models_multiply_in_bytes(form, per_channel, tmp_path):
     assert report.verification.max_error < 2e-2
     assert report.after.ops["byte_kernel"] == 2
     assert not {"conv", "dot", "byte_dot"} & report.after.ops.keys()
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes", "count"),
+    [
+        ("LSTM", 4, "", 2),
+        ("GRU", 3, "", 2),
+        ("GRU", 3, ", linear_before_reset = 1", 2),
+        ("LSTM", 4, ", clip = 0.5", 0),
+        ("GRU", 3, ', activations = ["Sigmoid", "Tanh", "Sigmoid", "Relu"]', 0),
+    ],
+)
+def test_the_usual_recurrent_layers_take_all_their_steps_in_a_kernel(op, gates, attributes, count):
+    outputs = ["y", "h", "c"][: gates - 1]
+    declared = ", ".join(f"float[{'?,' * (name == 'y')}?,?,?] {name}" for name in outputs)
+    model = parse(
+        f"""(float[t,3,10] x, float[2,3,20] first) => ({declared}) {{
+            {", ".join(outputs)} = {op}<hidden_size = 20, direction = "bidirectional"{attributes}>(x, w, r, b, "", first)
+        }}""",
+        w=normal(2, gates * 20, 10) / 3,
+        r=normal(2, gates * 20, 20, seed=1) / 4,
+        b=normal(2, gates * 40, seed=2),
+    )
+    result = eaves.optimize(model, input_shapes={"x": ("t", 3, 10)}, verify=False)
+    assert result.report.after.ops.get("recurrent_kernel", 0) == count
+    for steps in (1, 9):
+        inputs = {"x": normal(steps, 3, 10), "first": normal(2, 3, 20, seed=3)}
+        assert_matches(result.compile()(inputs), reference(model, inputs))

@@ -162,6 +162,19 @@ const MicroKernels& micro_kernels(bool small_weights) {
   return Fused::exists() ? kFused : small_weights ? kPaired : kExact;
 }
 
+// For the short runs of a patch, which a call of memcpy would take longer to start on.
+EAVES_INLINE void copy_bytes(const uint8_t* from, Index count, uint8_t* to) {
+  constexpr Index kStep = 16, kLong = 256;
+  if (count < kStep || count > kLong) {
+    std::memcpy(to, from, count);
+    return;
+  }
+  _Pragma("GCC unroll 1") for (Index i = 0; i < count; i += kStep) {
+    const Index at = std::min(i, count - kStep);
+    std::memcpy(to + at, from + at, kStep);
+  }
+}
+
 // sum((x - p) * (w - q)) = sum(x * w) - p * sum(w) - q * sum(x - p), where p is one number and q one for each column.
 class ByteConv {
  public:
@@ -221,18 +234,18 @@ class ByteConv {
     const uint8_t flip = flip_, zero = zero_ ^ flip_;
     // Where they are to be widened, the bytes wait in the second half of their row.
     uint8_t* const bytes = patches + stride - quads * kQuad;
-    windows_.each_run(first, count, [&](const Windows::Run run) {
-      const uint8_t* const line = image_ + std::max<Index>(run.line, 0);
+    windows_.each_run(first, count, [=, image = image_](const Windows::Run run) {
+      const uint8_t* const line = image + std::max<Index>(run.line, 0);
       for (Index i = 0; i < run.rows; i++) {
         uint8_t* const to = bytes + (run.first_row + i) * stride + run.taps_number * x.size * channels;
         Index place = x.place(run.first_position + i, 0);
         if (run.line >= 0 && channels == pixel && x.dilation == 1 && place >= 0 && place + x.size <= x.length) {
-          std::memcpy(to, line + place * pixel, x.size * channels);
+          copy_bytes(line + place * pixel, x.size * channels, to);
           continue;
         }
         for (Index tap = 0; tap < x.size; tap++, place += x.dilation) {
           if (run.line >= 0 && x.inside(place)) {
-            std::memcpy(to + tap * channels, line + place * pixel + group * channels, channels);
+            copy_bytes(line + place * pixel + group * channels, channels, to + tap * channels);
           } else {
             std::memset(to + tap * channels, zero ^ flip, channels);
           }
@@ -242,7 +255,7 @@ class ByteConv {
     const Scratch<uint32_t> narrow(quads);
     for (Index row = 0; row < count; row++) {
       uint8_t* own = bytes + row * stride;
-      std::fill(own + depth, own + quads * kQuad, 0);
+      if (depth % kQuad != 0) std::fill(own + depth, own + quads * kQuad, 0);
       for (Index i = 0; flip != 0 && i < depth; i++) own[i] ^= flip;
       uint32_t sum = 0;
       for (Index i = 0; weight_zeros_ != nullptr && i < depth; i++) sum += value(own[i]) - value(zero);

@@ -20,6 +20,7 @@ void run(std::string_view kernel, Call& call) {
       {"pool", pool},
       {"quantize", quantize},
       {"quantized_sum", quantized_sum},
+      {"recurrent", recurrent},
       {"reduce", reduce},
       {"rotary", rotary},
       {"row_norm", row_norm},

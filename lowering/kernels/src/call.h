@@ -123,6 +123,7 @@ void group_norm(Call& call);
 void pool(Call& call);
 void quantize(Call& call);
 void quantized_sum(Call& call);
+void recurrent(Call& call);
 void reduce(Call& call);
 void rotary(Call& call);
 void row_norm(Call& call);

@@ -3,8 +3,6 @@
 namespace eaves {
 namespace {
 
-EAVES_INLINE Vec sigmoid(Vec x) { return 1.F / (1.F + exp2(x * -kLog2E)); }
-
 EAVES_INLINE Vec gelu(Vec x) {
   // The logarithm of the normal distribution's tail, fitted so that the tail is within 1.2e-7. By 16 it underflows.
   const Vec z = at_most(bits_as<Vec>(bits_as<BitVec>(x) & 0x7fffffffU), splat(16));

@@ -68,14 +68,22 @@ void concat(Call& call) {
     columns += own;
   }
   float* result = call.output(product({rows, columns}));
-  const Index pieces = ceil_div(columns, kPiece);
-  call.threads().in_runs(rows * pieces, std::min(columns, kPiece), [&](Index begin, Index end) {
+  const Index pieces = ceil_div(columns, kPiece), height = std::max<Index>(kPiece / columns, 1);
+  call.threads().in_runs(ceil_div(rows, height) * pieces, kPiece, [&](Index begin, Index end) {
     for (Index piece = begin; piece < end; piece++) {
-      const Index row = pieces == 1 ? piece : piece / pieces, left = (piece - row * pieces) * kPiece;
-      for (const Part& part : parts) {
+      const Index top = piece / pieces * height, bottom = std::min(top + height, rows), left = piece % pieces * kPiece;
+      for (const Part part : parts) {
         const Index first = std::max(left, part.start), last = std::min(left + kPiece, part.start + part.columns);
-        if (first >= last) continue;
-        copy_run(part.data + row * part.columns + first - part.start, last - first, result + row * columns + first);
+        const Index stride = columns;
+        for (Index row = top; first < last && row < bottom; row++) {
+          const float* from = part.data + row * part.columns + first - part.start;
+          float* to = result + row * stride + first;
+          if (last - first == 1) {
+            *to = *from;
+          } else {
+            copy_run(from, last - first, to);
+          }
+        }
       }
     }
   });

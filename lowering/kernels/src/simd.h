@@ -301,6 +301,8 @@ EAVES_INLINE Vec exp2(Vec x) {
   return (slope * f + 1.F) * bits_as<Vec>(bits_as<BitVec>(whole) << 23);
 }
 
+EAVES_INLINE Vec sigmoid(Vec x) { return 1.F / (1.F + exp2(x * -kLog2E)); }
+
 EAVES_INLINE void prefetch_to_l2(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }

@@ -26,6 +26,7 @@ from tensor_ir.ops.kernels.matmul import (
     tap_count,
 )
 from tensor_ir.ops.kernels.packing import PANEL, WEIGHT_TYPES, panels
+from tensor_ir.ops.kernels.recurrent import CELLS, RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -340,6 +341,13 @@ def rotary(c):
     return Node(RotaryKernel(c.chance()), [x, *tables])
 
 
+def recurrent(c):
+    cell, batch, units = list(CELLS)[c.seed % 3], c.pick(1, 2, 7, 20), c.width(c.pick(0, 7))
+    gates, states = CELLS[cell]
+    operands = c.data(c.between(1, 5), batch, gates * units), c.packed(gates, units, units), c.floats(gates * units)
+    return Node(RecurrentKernel(cell), [*operands, *(c.floats(batch, units) for _ in range(states))])
+
+
 def norm(c):
     x = c.data(*c.pick((), (3,), (2, 21)), c.pick(c.width(), c.width(), c.width(600)) + 3)
     c.values[x] += c.pick(0, 5)
@@ -388,7 +396,7 @@ def concat(c):
 _MAKERS = (
     *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather),
     *(byte_conv, scaled_byte_conv, quantize, quantized_sum),
-    *(attention, attention_of_views, grouped_attention, rotary),
+    *(attention, attention_of_views, grouped_attention, rotary, recurrent),
     *(norm, group_norm, softmax, pool, reduce, transpose, concat),
 )
 FAMILIES = {maker.__name__: maker for maker in _MAKERS}

@@ -9,7 +9,7 @@ from eaves.formats.onnx.region import Region, parameters
 from tensor_ir import build
 from tensor_ir.dims import Dim, broadcast_dim
 from tensor_ir.graph import Node
-from tensor_ir.ops.control import While
+from tensor_ir.ops.control import Cell, While
 from tensor_ir.ops.indexing import Gather, Scatter
 from tensor_ir.types import INT64, TensorType
 
@@ -43,13 +43,13 @@ class Loop:
         require_tensors(outputs)
         self.after, self.items = list(map(_kept_in_shape, self.state, outputs)), outputs[len(state) :]
 
-    def run_for(self, count: Dim) -> list[Node]:
+    def run_for(self, count: Dim, cell: Cell | None = None) -> list[Node]:
         """The last state, then each kind of item stacked along a new first axis."""
         empty = [build.full((count, *item.shape), 0, item.dtype) for item in self.items]
         stacks = [build.parameter(f"stack {position}", node.type) for position, node in enumerate(empty)]
         place = build.reshape(self.turn, (1,))
         filled = [build.apply(Scatter(), stack, place, item) for stack, item in zip(stacks, self.items, strict=True)]
-        return self._run(build.call("lt", self.turn, scalar(count)), empty, stacks, filled)
+        return self._run(build.call("lt", self.turn, scalar(count)), empty, stacks, filled, cell)
 
     def run_while(self, test: Node) -> list[Node]:
         """The last state."""
@@ -57,8 +57,10 @@ class Loop:
             raise CannotConvertError("the length of its stacked outputs is known only at run time")
         return self._run(test, [], [], [])
 
-    def _run(self, test: Node, empty: list[Node], stacks: list[Node], filled: list[Node]) -> list[Node]:
+    def _run(
+        self, test: Node, empty: list[Node], stacks: list[Node], filled: list[Node], cell: Cell | None = None
+    ) -> list[Node]:
         arguments, captured = [self.turn, *self.state, *stacks], self.region.captured
         step = self.region.body(arguments, [build.add(self.turn, 1), *self.after, *filled])
-        op = While(bodies=(self.region.body(arguments, [test]), step), captures=len(captured))
+        op = While(bodies=(self.region.body(arguments, [test]), step), captures=len(captured), cell=cell)
         return build.results(Node(op, [scalar(0), *self._first, *empty, *captured]))[1:]

@@ -10,12 +10,16 @@ from eaves.formats.onnx.ops import elementwise
 from eaves.formats.onnx.ops.common import flip, require_rank, select, stack, unsqueeze
 from eaves.formats.onnx.ops.indexing import reverse_prefixes
 from eaves.formats.onnx.ops.loops import Loop, pick
-from eaves.formats.onnx.region import Region
+from eaves.formats.onnx.region import Region, is_fixed
 from tensor_ir import build
+from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
+from tensor_ir.ops.control import Cell
 from tensor_ir.ops.dot import Dot
-from tensor_ir.types import INT64
+from tensor_ir.ops.kernels.packing import written_out
+from tensor_ir.ops.leaves import Constant
+from tensor_ir.types import FLOAT32, INT64
 
 _Activation: TypeAlias = Callable[[Node], Node]
 
@@ -109,6 +113,16 @@ def _time_major(call: Call, x: Node) -> Node:
     return build.transpose(x, (1, 0, 2)) if call.attr("layout") else x
 
 
+def _usual_cell(call: Call, weight: Node, bias: Node) -> Cell | None:
+    usual, names = _KINDS[call.op_type][1], list(call.attr("activations") or ())
+    plain = names == usual * (len(names) // len(usual)) and call.attr("clip") is None and not call.attr("input_forget")
+    fixed = isinstance(weight.op, Constant) and compact_weight(bias) is not None and 0 not in weight.shape
+    if not plain or not fixed or call.op_type == "RNN" or weight.dtype != FLOAT32:
+        return None
+    kind = call.op_type.lower() + "_linear_before_reset" * bool(call.attr("linear_before_reset"))
+    return Cell(kind, written_out(weight), written_out(bias))
+
+
 def _run_direction(call: Call, side: int, backwards: bool, activations: list[_Activation]) -> list[Node]:
     """Every step's output, then the last states."""
 
@@ -138,7 +152,8 @@ def _run_direction(call: Call, side: int, backwards: bool, activations: list[_Ac
             output = select(running, output, 0)
         return [*after, output]
 
-    *last, outputs = Loop([build.broadcast(state, zeros.shape) for state in first], step).run_for(x.shape[0])
+    cell = None if lengths or peepholes or is_fixed(inputs) else _usual_cell(call, weight, biases[1])
+    *last, outputs = Loop([build.broadcast(state, zeros.shape) for state in first], step).run_for(x.shape[0], cell)
     if lengths:
         last = [select(build.call("gt", unsqueeze(lengths, 1), 0), state, 0) for state in last]
     return [in_order(outputs), *last]
