@@ -162,17 +162,22 @@ const MicroKernels& micro_kernels(bool small_weights) {
   return Fused::exists() ? kFused : small_weights ? kPaired : kExact;
 }
 
-// For the short runs of a patch, which a call of memcpy would take longer to start on.
-EAVES_INLINE void copy_bytes(const uint8_t* from, Index count, uint8_t* to) {
-  constexpr Index kStep = 16, kLong = 256;
-  if (count < kStep || count > kLong) {
-    std::memcpy(to, from, count);
-    return;
-  }
-  _Pragma("GCC unroll 1") for (Index i = 0; i < count; i += kStep) {
-    const Index at = std::min(i, count - kStep);
-    std::memcpy(to + at, from + at, kStep);
-  }
+// The runs of a patch are mostly so short that a call of memcpy would take longer to start than to copy.
+__attribute__((noinline)) void copy_runs(const uint8_t* from, Index from_step, uint8_t* to, Index to_step, Index runs,
+                                         Index count) {
+  const auto in_pieces = [=](auto piece) EAVES_LAMBDA {
+    const Index last = count - piece;
+    for (Index run = 0; run < runs; run++) {
+      const uint8_t* source = from + run * from_step;
+      uint8_t* target = to + run * to_step;
+      _Pragma("GCC unroll 1") for (Index i = 0; i < last; i += piece) std::memcpy(target + i, source + i, piece);
+      std::memcpy(target + last, source + last, piece);
+    }
+  };
+  if (count >= 64) return in_pieces(std::integral_constant<Index, 64>{});
+  if (count >= 16) return in_pieces(std::integral_constant<Index, 16>{});
+  if (count >= 4) return in_pieces(std::integral_constant<Index, 4>{});
+  in_pieces(std::integral_constant<Index, 1>{});
 }
 
 // sum((x - p) * (w - q)) = sum(x * w) - p * sum(w) - q * sum(x - p), where p is one number and q one for each column.
@@ -234,22 +239,22 @@ class ByteConv {
     const uint8_t flip = flip_, zero = zero_ ^ flip_;
     // Where they are to be widened, the bytes wait in the second half of their row.
     uint8_t* const bytes = patches + stride - quads * kQuad;
-    windows_.each_run(first, count, [=, image = image_](const Windows::Run run) {
-      const uint8_t* const line = image + std::max<Index>(run.line, 0);
-      for (Index i = 0; i < run.rows; i++) {
-        uint8_t* const to = bytes + (run.first_row + i) * stride + run.taps_number * x.size * channels;
-        Index place = x.place(run.first_position + i, 0);
-        if (run.line >= 0 && channels == pixel && x.dilation == 1 && place >= 0 && place + x.size <= x.length) {
-          copy_bytes(line + place * pixel, x.size * channels, to);
-          continue;
-        }
-        for (Index tap = 0; tap < x.size; tap++, place += x.dilation) {
-          if (run.line >= 0 && x.inside(place)) {
-            copy_bytes(line + place * pixel + group * channels, channels, to + tap * channels);
-          } else {
-            std::memset(to + tap * channels, zero ^ flip, channels);
-          }
-        }
+    // Where a line of taps lies side by side in the image, it is copied as one.
+    const Index width = channels == pixel && x.dilation == 1 ? x.size : 1;
+    windows_.each_run(first, count, [&](const Windows::Run run) {
+      for (Index tap = 0; tap < x.size; tap += width) {
+        uint8_t* const to = bytes + run.first_row * stride + (run.taps_number * x.size + tap) * channels;
+        const Index first_place = x.place(run.first_position, tap);
+        const auto source = [&](Index place) { return image_ + (run.line + place * pixel + group * channels); };
+        const auto [begin, end] = windows_.interior(run, tap, width, [&](Index i, Index first_tap, Index taps) {
+          std::memset(to + i * stride, zero ^ flip, width * channels);
+          if (taps == 0) return;
+          std::memcpy(to + i * stride + first_tap * channels, source(first_place + i * x.stride + first_tap),
+                      taps * channels);
+        });
+        if (begin == end) continue;
+        copy_runs(source(first_place + begin * x.stride), x.stride * pixel, to + begin * stride, stride, end - begin,
+                  width * channels);
       }
     });
     const Scratch<uint32_t> narrow(quads);

@@ -28,21 +28,14 @@ class Patches {
         const float** starts =
             &table_[(by_line_ ? run.taps_number : run.taps_number * x.size + tap) * count + run.first_row];
         const Index first_place = x.place(run.first_position, tap);
-        const auto at_border = [&](Index i) {
-          const Index place = first_place + i * x.stride;
-          const Index begin = std::max<Index>(place, 0), end = std::min(place + width, x.length);
-          if (run.line >= 0 && end - begin == width) return false;
-          starts[i] = run.line < 0 || begin >= end ? zeros : border;
-          if (starts[i] == zeros) return true;
+        const auto [begin, end] = windows.interior(run, tap, width, [&](Index i, Index first_tap, Index taps) {
+          starts[i] = taps == 0 ? zeros : border;
+          if (taps == 0) return;
           std::fill_n(border, length, 0);
-          std::copy_n(image + run.line + begin * channels, (end - begin) * channels,
-                      border + (begin - place) * channels);
+          std::copy_n(image + run.line + (first_place + i * x.stride + first_tap) * channels, taps * channels,
+                      border + first_tap * channels);
           border += length;
-          return true;
-        };
-        Index begin = 0, end = run.rows;
-        while (begin < end && at_border(begin)) begin++;
-        while (begin < end && at_border(end - 1)) end--;
+        });
         for (Index i = begin; i < end; i++) starts[i] = image + (run.line + (first_place + i * x.stride) * channels);
       }
     });

@@ -1,6 +1,8 @@
 // Windows that slide over a channels-last image of three spatial axes. Images of fewer have leading axes of size 1.
 #pragma once
 
+#include <utility>
+
 #include "call.h"
 
 namespace eaves {
@@ -76,6 +78,22 @@ struct Windows {
   struct Run {
     Index first_row, rows, first_position, taps_number, line;
   };
+
+  // The rows of a run in which `width` neighbouring taps from `tap` on all lie in the image. For each of the other
+  // rows it calls `border(row, first_tap, taps)` with those that do.
+  template <class Border>
+  [[nodiscard]] std::pair<Index, Index> interior(const Run& run, Index tap, Index width, const Border& border) const {
+    const auto at_border = [&](Index row) {
+      const Index place = x.place(run.first_position + row, tap), first = std::max<Index>(place, 0);
+      const Index taps = run.line < 0 ? 0 : std::max<Index>(std::min(place + width, x.length) - first, 0);
+      if (taps < width) border(row, first - place, taps);
+      return taps < width;
+    };
+    Index begin = 0, end = run.rows;
+    while (begin < end && at_border(begin)) begin++;
+    while (begin < end && at_border(end - 1)) end--;
+    return {begin, end};
+  }
 
   // Calls `body(run)` for runs that cover each line of taps of `rows` windows from number `first` on.
   template <class Body>
