@@ -13,7 +13,6 @@ from egraph.cost.roofline import Roofline
 from egraph.pricing import Pricing
 from egraph.rules import algorithm
 from egraph.rules.winograd import in_tiles
-from lowering.kernels.ffi import kernels_are_loaded
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node
@@ -22,8 +21,6 @@ from tensor_ir.ops.byte_dot import INT8, ByteDot
 from tensor_ir.ops.composite import LayerNorm, Softmax
 from tensor_ir.ops.control import Store
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.kernels.matmul import MatmulKernel
-from tensor_ir.ops.kernels.packing import PANEL, panels
 from tensor_ir.ops.leaves import Parameter
 from tensor_ir.ops.window import Conv, Pool, Sweep, channels_first, channels_last
 from tensor_ir.ops.winograd import TILES
@@ -33,8 +30,6 @@ Forms: TypeAlias = dict[str, Node]
 Probe: TypeAlias = Callable[[], Forms]
 
 _MAX_ROWS_AFTER_WEIGHT = 128
-_LONG_PRODUCT = 5e7
-"""Multiply-adds, beside which the start of a kernel does not count."""
 
 
 def new_input(*shape: int, dtype: DType = FLOAT32, name: str = "x") -> Node:
@@ -70,10 +65,7 @@ def product(rows: int, depth: int, columns: int) -> Forms:
         forms["weight first"] = build.apply(
             Dot.of("jk", "ki", "ji"), new_weight(columns, depth), new_input(depth, rows)
         )
-    forms = {name: _activated(form) for name, form in forms.items()}
-    if rows * depth * columns >= _LONG_PRODUCT and kernels_are_loaded():
-        forms["kernel"] = Node(MatmulKernel(columns), [x, new_weight(panels(columns), depth, PANEL)])
-    return forms
+    return {name: _activated(form) for name, form in forms.items()}
 
 
 def convolution(side: int, depth: int, features: int, window: int, stride: int = 1, groups: int = 1) -> Forms:
