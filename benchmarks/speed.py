@@ -27,7 +27,7 @@ def inputs_of(model: Path) -> dict[str, np.ndarray]:
 
 def against_peers(models: Sequence[Path], runs: int, effort: str) -> None:
     times = ("ONNX Runtime, ms", "Eaves, ms", "Over ONNX Runtime", "Over no kernels")
-    header("Model", *times, "Predicted over measured", "Error", "Search, s")
+    header("Model", *times, "Predicted over measured", "Error", "Read, s", "Search, s")
     speedups = []
     for model in models:
         inputs = inputs_of(model)
@@ -50,11 +50,11 @@ def against_peers(models: Sequence[Path], runs: int, effort: str) -> None:
                 *(f"{1e3 * seconds:.1f}" for seconds in (runtime, ours)),
                 *(f"{ratio:.2f}" for ratio in (*speedups[-1], report.after.predicted_seconds / ours)),
                 f"{report.verification.max_error:.0e}",
-                f"{report.timings['read'] + report.timings['search']:.1f}",
+                *(f"{report.timings[stage]:.1f}" for stage in ("read", "search")),
             ]
         )
     means = (f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*speedups, strict=True))
-    row(["Geometric mean", "", "", *means, "", "", ""])
+    row(["Geometric mean", "", "", *means, "", "", "", ""])
 
 
 def by_family(models: Sequence[Path], runs: int) -> None:
