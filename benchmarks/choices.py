@@ -18,8 +18,8 @@ from tables import header, row
 from eaves.tuning import probes
 from eaves.tuning.calibration import measure
 from eaves.tuning.store import cpu_profile
+from egraph.cost.estimate import estimate
 from egraph.cost.roofline import Roofline
-from egraph.estimate import estimate
 
 _CLEAR_DIFFERENCE = 1.1
 

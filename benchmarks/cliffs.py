@@ -18,9 +18,9 @@ import onnx
 from tables import header, row
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from eaves.timing import time_alternately
-from lowering.buffers import to_device
+from lowering.runtime.buffers import to_device
 
 CLIFF = 2
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import onnx
 
-from eaves.formats.onnx.expand import can_expand
-from eaves.formats.onnx.ops import CONVERTERS
-from eaves.formats.onnx.signature import NEWEST_OPSET
+from eaves.frontends.onnx.expand import can_expand
+from eaves.frontends.onnx.ops import CONVERTERS
+from eaves.frontends.onnx.signature import NEWEST_OPSET
 from tests.conformance.node_tests import OUTCOMES, all_cases, outcome
 
 TARGETS = ("cpu", "onnx")

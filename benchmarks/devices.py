@@ -18,9 +18,9 @@ from speed import inputs_of
 from tables import header, row
 
 import eaves
-from eaves.devices.target import find_device
+from eaves.targets.xla.target import find_device
 from eaves.timing import time_alternately
-from lowering.buffers import to_device
+from lowering.runtime.buffers import to_device
 
 
 def plain(model: Path, options: dict[str, Any]) -> eaves.Result:

@@ -5,14 +5,14 @@ import json
 import time
 from pathlib import Path
 
-from egraph.extract import Problem, extract
+from egraph.extract import ExtractionProblem, extract
 
 
-def read_egraph(path: Path) -> Problem:
+def read_egraph(path: Path) -> ExtractionProblem:
     data = json.loads(path.read_bytes())
     nodes = data["nodes"]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(node["eclass"] for node in nodes.values()))}
-    return Problem(
+    return ExtractionProblem(
         owners=[numbers[node["eclass"]] for node in nodes.values()],
         children=[tuple(numbers[nodes[child]["eclass"]] for child in node["children"]) for node in nodes.values()],
         costs=[node["cost"] for node in nodes.values()],

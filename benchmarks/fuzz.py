@@ -12,8 +12,8 @@ from pathlib import Path
 import onnx
 
 import eaves
-import egraph.choose
-import egraph.saturate
+import egraph.core.saturate
+import egraph.extract.choose
 from egraph.extract import extract
 from tests.fuzz.check import check_seeds
 from tests.fuzz.graphs import PACK, random_case
@@ -31,8 +31,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if not arguments.thorough:
         # Every graph in an e-graph must be right, so the time to find the best one and to tune its code is saved.
-        egraph.choose.extract = lambda problem, effort: extract(problem, effort=0)
-        egraph.saturate.FREE_NODES, egraph.saturate.MAX_GROWTH = 200, 8
+        egraph.extract.choose.extract = lambda problem, effort: extract(problem, effort=0)
+        egraph.core.saturate.FREE_NODES, egraph.core.saturate.MAX_GROWTH = 200, 8
         os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 
     seeds = range(arguments.first, arguments.stop)

@@ -24,7 +24,7 @@ import onnx
 import psutil
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from examples.client import running_service
 
 MODEL = """

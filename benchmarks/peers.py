@@ -19,8 +19,8 @@ import onnx
 import onnx_ir
 
 import eaves
-from eaves.onnx_facts import count_ops
-from eaves.onnx_runtime import onnxruntime, timing_options  # Imported there with its telemetry off.
+from eaves.frontends.onnx.declared import count_ops
+from eaves.frontends.onnx_runtime import onnxruntime, timing_options  # Imported there with its telemetry off.
 
 _MIN_ROUNDS = 12
 

@@ -13,11 +13,11 @@ import time
 import numpy as np
 from tables import header, row
 
+from egraph.core.sketch import Sketch
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
 from egraph.rules import select_rules
 from egraph.search import search
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import LayerNorm, Softmax

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from examples.client import running_service
 
 TOLERANCE = 1e-4

@@ -17,7 +17,7 @@ import numpy as np
 from tables import header, row
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from eaves.timing import time_alternately
 
 

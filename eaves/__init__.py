@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from eaves.report import Report
     from eaves.result import Result
     from eaves.tuning.calibration import Calibration, calibrate
-    from lowering.program import Program
+    from lowering.runtime.program import Program
 
 __version__ = "0.1.0"
 
@@ -74,7 +74,7 @@ _NAMES_BY_MODULE = {
     "eaves.report": ("Report",),
     "eaves.result": ("Result",),
     "eaves.tuning.calibration": ("Calibration", "calibrate"),
-    "lowering.program": ("Program",),
+    "lowering.runtime.program": ("Program",),
 }
 
 if not TYPE_CHECKING:

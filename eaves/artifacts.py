@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 
 import onnx_ir
 
-from eaves import onnx_runtime
-from eaves.formats.onnx.load import OnnxModel
-from eaves.formats.onnx.write import save_onnx, write_onnx
-from eaves.onnx_runtime import Session
+from eaves.frontends import onnx_runtime
+from eaves.frontends.onnx.load import OnnxModel
+from eaves.frontends.onnx_runtime import Session
 from eaves.report import Compilation
-from eaves.verification.samples import Run
+from eaves.targets.onnx.write import save_onnx, write_onnx
+from eaves.verify.samples import Run
 from egraph.search import Outcome
 
 if TYPE_CHECKING:  # Target onnx does without JAX, which is slow to import.
-    from eaves.devices.artifact import XlaArtifact
+    from eaves.targets.xla.artifact import XlaArtifact
 
 
 class OnnxArtifact:

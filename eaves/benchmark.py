@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 from eaves.artifacts import OnnxArtifact
-from eaves.formats.source import Model
-from eaves.onnx_runtime import CannotRunError
+from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.source import Model
 from eaves.options import Options
 from eaves.pipeline import Job
 from eaves.report import Record, Report, Timing
 from eaves.stages import Progress
 from eaves.timing import time_alternately
 from eaves.tuning.contest import as_deployed
-from eaves.verification.samples import Run
+from eaves.verify.samples import Run
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
 

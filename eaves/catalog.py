@@ -28,7 +28,7 @@ def rules() -> list[RuleInfo]:
 
 
 def targets() -> list[TargetInfo]:
-    from eaves.devices.target import DEFAULT_DEVICES
+    from eaves.targets.xla.target import DEFAULT_DEVICES
     from egraph.cost.accelerator_profile import builtin_accelerators
     from egraph.cost.profile import builtin_profiles
 

@@ -31,7 +31,7 @@ def describe(path: str | PathLike[str]) -> Description:
     path = Path(path)
     if path.suffix.lower() == ".eaves":
         return _bundle(path)
-    from eaves.formats.source import open_source  # Describing a bundle needs no ONNX.
+    from eaves.frontends.source import open_source  # Describing a bundle needs no ONNX.
 
     return open_source(path).describe()
 

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Where Eaves keeps things between runs, and writing a file whole or not at all."""
 
 import os
 import secrets
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import platformdirs
 
 from tensor_ir.errors import InvalidOptionError
 
@@ -30,3 +32,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """For what may be deleted at any time."""
+    return Path(os.environ.get("EAVES_CACHE_DIR") or platformdirs.user_cache_dir("eaves"))
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("EAVES_DATA_DIR") or platformdirs.user_data_dir("eaves"))

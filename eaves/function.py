@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from eaves.formats.stablehlo.signature import exported_names, is_key
+from eaves.frontends.stablehlo.signature import exported_names, is_key
 from eaves.pipeline import optimize
 from eaves.result import Result
 from tensor_ir.errors import InvalidInputError, InvalidModelError, UnsupportedModelError

@@ -5,23 +5,23 @@ from os import PathLike
 from pathlib import Path
 
 from eaves.artifacts import Artifact, OnnxArtifact
-from eaves.bindings import bind_inputs
-from eaves.devices.target import check_donated, find_device, rules_for
-from eaves.formats.onnx.write import onnx_costs, onnx_rules
-from eaves.formats.source import Model, open_source
-from eaves.inspection.dump import Dump
-from eaves.layouts.source import with_layouts
+from eaves.frontends.bindings import bind_inputs
+from eaves.frontends.layouts import with_layouts
+from eaves.frontends.source import Model, open_source
 from eaves.options import Options
 from eaves.patterns.definition import Setting
 from eaves.patterns.job import JobPatterns
+from eaves.reporting.dump import Dump
 from eaves.stages import Progress, Stages
+from eaves.targets.onnx.write import onnx_costs, onnx_rules
+from eaves.targets.xla.target import check_donated, find_device, rules_for
 from eaves.tuning.store import cpu_profile
-from eaves.verification.samples import given_sizes
+from eaves.verify.samples import given_sizes
+from egraph.core.rule import Rule
+from egraph.cost.estimate import estimate
 from egraph.cost.model import CostModel
 from egraph.cost.roofline import Roofline
 from egraph.effort import DEFAULT, FAST
-from egraph.estimate import estimate
-from egraph.rule import Rule
 from egraph.rules import select_rules
 from egraph.search import Outcome, search
 from egraph.trace import Observer
@@ -108,6 +108,8 @@ class Optimizer:
             with self.stages.timed("write"):
                 return OnnxArtifact(outcome, self.source.as_onnx(self.graph))
         with self.stages.timed("compile"):
-            from eaves.devices.artifact import xla_artifact  # Target onnx does without JAX, which is slow to import.
+            from eaves.targets.xla.artifact import (
+                xla_artifact,  # Target onnx does without JAX, which is slow to import.
+            )
 
             return xla_artifact(outcome, self.options, self.device)

@@ -18,10 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from tensor_ir.errors import InvalidOptionError
+from tensor_ir.errors import InvalidOptionError, unknown_name
 from tensor_ir.layout import LayoutChange, LayoutError
 from tensor_ir.limits import MAX_THREADS
-from tensor_ir.spelling import unknown_name
 
 Target = Literal[
     "cpu", "onnx", "gpu", "gpu:a100", "gpu:h100", "gpu:h200", "gpu:l4", "tpu", "tpu:v4", "tpu:v5e", "tpu:v5p", "tpu:v6e"

@@ -7,20 +7,20 @@ from os import PathLike
 from typing import Any
 
 from eaves.artifacts import Artifact, OnnxArtifact
-from eaves.devices.estimates import cheaper_plain
-from eaves.formats.source import Model
-from eaves.html_report.subject import Subject
-from eaves.inspection.diagnosis import Diagnosis, Inputs
-from eaves.onnx_runtime import CannotRunError
+from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.source import Model
 from eaves.optimizer import Optimizer
 from eaves.options import Options
 from eaves.report import Measurement, Verification
-from eaves.reporting import report_on
+from eaves.reporting.html.subject import Subject
+from eaves.reporting.summary import report_on
 from eaves.result import Result
 from eaves.stages import Progress
+from eaves.targets.xla.estimates import cheaper_plain
 from eaves.tuning.contest import contest
-from eaves.verification.ladder import Rung, Verdict, Verifier
-from egraph.rule import Rule
+from eaves.verify.diagnosis import Diagnosis, Inputs
+from eaves.verify.verifier import Rung, Verdict, Verifier
+from egraph.core.rule import Rule
 from egraph.trace import StageTrace
 from tensor_ir.limits import refusing_out_of_memory
 

@@ -9,16 +9,16 @@ import onnx_ir
 
 from eaves.artifacts import Artifact, OnnxArtifact
 from eaves.files import refusing_unwritable, replacing
-from eaves.formats.onnx.write import save_onnx
-from eaves.html_report.subject import Subject
 from eaves.options import check_suffix
 from eaves.report import Report
+from eaves.reporting.html.subject import Subject
+from eaves.targets.onnx.write import save_onnx
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.limits import refusing_out_of_memory
 
 if TYPE_CHECKING:
-    from eaves.devices.artifact import XlaArtifact
-    from lowering.program import Program
+    from eaves.targets.xla.artifact import XlaArtifact
+    from lowering.runtime.program import Program
 
 
 class Result:
@@ -46,7 +46,7 @@ class Result:
 
     def report_html(self) -> str:
         """The report as one self-contained page."""
-        from eaves.html_report.page import render_report
+        from eaves.reporting.html.page import render_report
 
         return render_report(self.report, self._subject)
 
@@ -63,7 +63,7 @@ class Result:
     def _save_program(self, artifact: "XlaArtifact", path: Path, suffix: str) -> None:
         # Both import JAX, which target onnx does without.
         from eaves.bundle.write import write_bundle
-        from lowering.stablehlo import self_contained
+        from lowering.to_jax.export import self_contained
 
         with replacing(path) as file:
             if suffix == ".eaves":

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from egraph.terms import Equation, Terms
+from egraph.core.terms import Equation, Terms
 from egraph.trace import StageTrace
 from tensor_ir.graph import Node
 from tensor_ir.walk import post_order

@@ -1,12 +1,20 @@
-"""A model with the repeats of its layers left out."""
+"""Solving a deep model's distinct layers first, to learn which e-nodes its repeated layers can do without.
 
+Leaving e-nodes out can never make a result wrong, only slower.
+"""
+
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from egraph.core.pattern import Pattern, Variable
+from egraph.core.terms import ENode, Equation, Signature, Terms, signature
 from tensor_ir import build
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.movement import Broadcast
+from tensor_ir.walk import post_order
 
 _DEPTH = 4
 """Nodes are alike if what they are computed from is alike this far back."""
@@ -59,3 +67,51 @@ def without_repeats(graph: Graph) -> Graph:
         copies[node] = Node(node.op, [copies[operand] for operand in node.inputs], node.sources)
     computed = (node for node in outputs if node not in dropped and node.inputs and compact_weight(node) is None)
     return Graph(tuple(inputs), tuple(dict.fromkeys(copies[node] for node in computed)))
+
+
+def dead_ends(terms: Terms, chosen: Iterable[ENode]) -> frozenset[Signature]:
+    """Those of the e-nodes that the rules built, but that no chosen one was derived from."""
+    needed = post_order([terms.number(enode.node) for enode in chosen], _Derivations(terms).premises)
+    given = (enode for enode in terms.enodes if not enode.rule or compact_weight(enode.node) is not None)
+    kept = {signature(enode.node) for enode in (*given, *map(terms.enodes.__getitem__, needed))}
+    return frozenset(signature(enode.node) for enode in terms.enodes) - kept
+
+
+class _Derivations:
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._classes = terms, terms.classes()
+        self._starts = [equation.first_new for equation in terms.equations]
+
+    def premises(self, number: int) -> list[int]:
+        """The e-nodes that were built together with this one, and those that its rule matched."""
+        terms, place = self._terms, bisect_right(self._starts, number) - 1
+        if place < 0:
+            return []
+        equation = terms.equations[place]
+        end = self._starts[place + 1] if place + 1 < len(self._starts) else len(terms.enodes)
+        matched = self._matched(equation.term, terms.add(equation.root), equation) if equation.term else ()
+        return [*range(equation.first_new, end), *(matched or ())]
+
+    def _matched(self, pattern: Pattern, value: int, equation: Equation) -> list[int] | None:
+        """The oldest e-nodes by which a class fits the pattern."""
+        name = pattern.name if isinstance(pattern, Variable) else pattern.value_name
+        if name in equation.captures and self._terms.add(equation.captures[name]) != value:
+            return None
+        if isinstance(pattern, Variable):
+            return []
+        for enode in self._classes[value]:
+            op = enode.node.op
+            if pattern.head not in (op.kind, op.name) or equation.captures.get(pattern.op_name, op) != op:
+                continue
+            for children in _pairings(enode.children, len(pattern.operands), bool(pattern.operands_name)):
+                found = [self._matched(*pair, equation) for pair in zip(pattern.operands, children, strict=True)]
+                if None not in found:
+                    return [self._terms.number(enode.node), *(number for each in found for number in each or ())]
+        return None
+
+
+def _pairings(children: tuple[int, ...], count: int, any_position: bool) -> Iterator[tuple[int, ...]]:
+    if any_position:
+        yield from ((child,) for child in children) if count else [()]
+    elif count == len(children):
+        yield from (children, children[::-1])

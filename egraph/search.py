@@ -9,25 +9,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from egraph.barriers import with_barriers
-from egraph.choose import Choice, Chooser
+from egraph.core.rule import Rule, Stage
+from egraph.core.saturate import saturate
+from egraph.core.terms import Signature, Terms
+from egraph.cost.estimate import predicted_seconds, weight_bytes
 from egraph.cost.model import CostModel
-from egraph.dead_ends import dead_ends
+from egraph.cost.pricing import Pricing
 from egraph.effort import DEFAULT, Effort
-from egraph.estimate import predicted_seconds, weight_bytes
+from egraph.extract.barriers import with_barriers
+from egraph.extract.choose import Choice, Chooser
+from egraph.loops import hoist_invariants
 from egraph.patterns.forced import Forced
-from egraph.pricing import Pricing
 from egraph.provenance import Provenance
-from egraph.repeats import without_repeats
-from egraph.rule import Rule, Stage
-from egraph.saturate import saturate
-from egraph.terms import Signature, Terms
+from egraph.repeats import dead_ends, without_repeats
 from egraph.trace import Observer, StageTrace
 from tensor_ir.binding import unexplained_symbols
 from tensor_ir.fold import compact_weight, folded
 from tensor_ir.graph import Graph, Node, origin
 from tensor_ir.ops.call import NamedCall
-from tensor_ir.regions import hoist_invariants
 
 FREE_WEIGHT_BYTES = 16 * 1024
 """What the weights may always grow by, so that a model with almost none can still fold."""

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from egraph.choose import Choice, Chooser
-from egraph.rule import Stage
-from egraph.terms import Terms
+from egraph.core.rule import Stage
+from egraph.core.terms import Terms
+from egraph.extract.choose import Choice, Chooser
 from tensor_ir.graph import Graph
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from client import running_service
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from eaves.timing import time_alternately
 
 

@@ -26,7 +26,7 @@ _PLUGINS: dict[Platform, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompileSettings:
     """What decides an executable, besides its graph."""
 
     platform: Platform = "cpu"
@@ -38,7 +38,7 @@ class Settings:
     """The most that a CPU program's kernels use. By default they use all of XLA's."""
 
 
-ON_CPU = Settings()
+ON_CPU = CompileSettings()
 
 
 @cache

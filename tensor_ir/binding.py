@@ -1,15 +1,17 @@
-"""Giving symbols their sizes."""
+"""Giving symbols their sizes, and fitting a caller's arrays to a graph's inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tensor_ir.dims import Dim, SymbolicDim, substitute, symbol_name, symbols
 from tensor_ir.errors import InvalidInputError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.leaves import Parameter
-from tensor_ir.types import TensorType
+from tensor_ir.types import Array, DType, TensorType, is_float
 from tensor_ir.weights import Weight
 
 T = TypeVar("T")
@@ -92,3 +94,29 @@ def sizes_from_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict
             elif isinstance(dim, int) and dim != size:
                 raise InvalidInputError(f"input {name!r} must be {type_}, but has shape {list(shape)}")
     return sizes
+
+
+def as_input(name: str, value: Any, dtype: DType, *, convert: bool = False) -> Array:
+    """The value as an array of this dtype. Python numbers and lists take it; an array does only if `convert`.
+
+    Floats may be rounded, but no other value may change.
+    """
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInputError(f"input {name!r} is not an array: {error}") from None
+    if array.dtype == dtype:
+        return array
+    if array.dtype.newbyteorder("=") == dtype:
+        return array.astype(dtype)
+    if array.dtype.type is np.void and dtype.isbuiltin != 1 and array.dtype.itemsize == dtype.itemsize:
+        return array.view(dtype)  # An .npz file forgets the types that NumPy lacks, bfloat16 among them.
+    if (convert or not hasattr(value, "dtype")) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if is_float(dtype) or np.array_equal(converted, array):
+            return converted
+        raise InvalidInputError(f"input {name!r} must be {dtype.name}, which cannot hold the values given")
+    raise InvalidInputError(
+        f"input {name!r} must be {dtype.name}, but is {array.dtype.name}: convert it with .astype({dtype.name!r})"
+    )

@@ -1,4 +1,7 @@
-"""Refusals. Each names the cause and the remedy; an internal bug is never one of these."""
+"""Refusals, and the wording that they share. Each names the cause and the remedy; a bug is never one of these."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class EavesError(Exception):
@@ -40,3 +43,19 @@ class VerificationError(EavesError):
 
 class TypeRuleError(Exception):
     """Operands do not fit an op. A reader turns this into a refusal; from a rule it is a bug."""
+
+
+_MAX_LISTED = 20
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    rest = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + rest if names else "none"
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
+    known = list(known)
+    nearest = get_close_matches(str(name), known, n=1)
+    guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {what} {name!r}.{guess} The {what}s are: {listed(known)}"

@@ -10,12 +10,10 @@ from pathlib import Path
 from jax.errors import JaxRuntimeError
 from jax.stages import Compiled
 
-from eaves.files import replacing
-from eaves.folders import cache_folder
-from lowering.compile import compile_lowered, lower
-from lowering.devices import Settings
-from lowering.native import dump_executable, fingerprint, load_executable
-from lowering.xla_options import xla_options
+from eaves.files import cache_folder, replacing
+from lowering.devices import CompileSettings
+from lowering.runtime.native import dump_executable, fingerprint, load_executable
+from lowering.to_jax.compile import compile_lowered, lower, xla_options
 from tensor_ir.graph import Graph
 
 MAX_CACHE_BYTES = 1 << 30
@@ -27,7 +25,7 @@ def executables_folder() -> Path:
     return cache_folder() / "executables"
 
 
-def compile_cached(graph: Graph, settings: Settings) -> Compiled:
+def compile_cached(graph: Graph, settings: CompileSettings) -> Compiled:
     entry = _Entry(graph, settings)
     if (stored := entry.read()) is not None:
         return load_executable(stored, graph, settings)
@@ -37,7 +35,7 @@ def compile_cached(graph: Graph, settings: Settings) -> Compiled:
     return compiled
 
 
-def executable_bytes(graph: Graph, compiled: Compiled, settings: Settings) -> bytes | None:
+def executable_bytes(graph: Graph, compiled: Compiled, settings: CompileSettings) -> bytes | None:
     """XLA's bytes depend on what the process compiled before, so the first for this graph are kept and reused."""
     entry = _Entry(graph, settings)
     if (data := entry.read()) is None:
@@ -56,7 +54,7 @@ class _Entry:
     The cache only saves time: one that is unusable, full or damaged is passed over.
     """
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: CompileSettings) -> None:
         self.lowered, self.options = lower(graph, settings), xla_options(graph, settings)
         # Arguments that go unused are not in the module, so the signature is part of the key.
         identity = [fingerprint(settings), self.options, os.environ.get("XLA_FLAGS")]

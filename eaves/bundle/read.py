@@ -14,12 +14,12 @@ from eaves.bundle.archive import open_bundle
 from eaves.bundle.cache import compile_cached
 from eaves.bundle.manifest import EXECUTABLE, Manifest
 from eaves.files import refusing_unwritable, replacing
-from lowering.devices import Settings
-from lowering.foreign import admit
+from lowering.devices import CompileSettings
 from lowering.kernels.library import Missing, find_library
-from lowering.native import fingerprint, load_executable
-from lowering.program import Program
-from lowering.stablehlo import self_contained
+from lowering.runtime.native import fingerprint, load_executable
+from lowering.runtime.program import Program
+from lowering.stablehlo.foreign import admit
+from lowering.to_jax.export import self_contained
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.limits import MAX_THREADS
 from tensor_ir.ops.kernels.expansion import has_kernels, without_kernels
@@ -54,8 +54,8 @@ def load(path: str | PathLike[str], *, trust: bool = False, threads: int | None 
         return Program(graph, partial(compile_cached, settings=settings), settings)
 
 
-def _settings(manifest: Manifest) -> Settings:
-    return Settings(manifest.platform, manifest.precision, manifest.donate, manifest.threads)
+def _settings(manifest: Manifest) -> CompileSettings:
+    return CompileSettings(manifest.platform, manifest.precision, manifest.donate, manifest.threads)
 
 
 def export_stablehlo(bundle: str | PathLike[str], path: str | PathLike[str]) -> None:

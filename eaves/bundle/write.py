@@ -12,10 +12,10 @@ import safetensors.numpy
 
 import eaves
 from eaves.bundle.manifest import EXECUTABLE, GRAPH, MANIFEST, STABLEHLO, Manifest, Shard
-from eaves.devices.artifact import XlaArtifact
 from eaves.report import Report
-from lowering.implementations import needs_users_code, with_stored_implementations
-from lowering.stablehlo import export_graph
+from eaves.targets.xla.artifact import XlaArtifact
+from lowering.to_jax.export import export_graph
+from lowering.to_jax.implementations import needs_users_code, with_stored_implementations
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.serialize import encode_graph
 from tensor_ir.types import BFLOAT16, Array

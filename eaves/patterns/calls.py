@@ -10,7 +10,7 @@ from tensor_ir.types import Array, TensorType
 
 if TYPE_CHECKING:
     from eaves.result import Result
-    from lowering.program import Program
+    from lowering.runtime.program import Program
 
 
 @dataclass(frozen=True)

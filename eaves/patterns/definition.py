@@ -9,12 +9,12 @@ from eaves.patterns.recording import Recording
 from eaves.patterns.soundness import Candidate, check
 from eaves.patterns.tensor import Tensor
 from eaves.patterns.tracing import explained, graph_of, record, tensors
+from egraph.cost.estimate import estimate
 from egraph.cost.model import CostModel
-from egraph.estimate import estimate
+from egraph.cost.pricing import Pricing
 from egraph.patterns.classes import unmoved
 from egraph.patterns.match import RefusedError
 from egraph.patterns.steps import PatternError, Trace
-from egraph.pricing import Pricing
 from tensor_ir import build
 from tensor_ir.binding import bind_graph
 from tensor_ir.errors import UnsupportedModelError
@@ -135,7 +135,7 @@ class JobPattern:
 
 
 def _as_candidate(implementation: Callable[..., Any], pattern: Graph) -> Candidate:
-    from lowering.call import run_implementation  # Target onnx does without JAX.
+    from lowering.to_jax.call import run_implementation  # Target onnx does without JAX.
 
     def candidate(sizes: Mapping[str, int], inputs: Sequence[Array]) -> list[Array]:
         try:

@@ -8,10 +8,10 @@ from eaves.patterns.definition import JobPattern, Setting
 from eaves.patterns.files import load_patterns
 from eaves.patterns.pattern import Pattern, declaration_of
 from eaves.report import PatternUse
+from egraph.core.rule import Rule
 from egraph.patterns.rule import PatternRule, pattern_rule
 from egraph.patterns.spellings import reopening, spelling_rules
 from egraph.patterns.steps import PatternError
-from egraph.rule import Rule
 from egraph.search import Outcome
 from tensor_ir.errors import VerificationError
 from tensor_ir.ops.call import NamedCall

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from eaves.verification.compare import SCALE_FLOOR
-from eaves.verification.precision import QUANTIZED_TOLERANCE, TOLERANCES
+from eaves.verify.compare import SCALE_FLOOR
+from eaves.verify.precision import QUANTIZED_TOLERANCE, TOLERANCES
 from egraph.patterns.steps import PatternError
 from tensor_ir.binding import bind, bind_graph, symbols_in
 from tensor_ir.dims import static, symbol_name

@@ -13,7 +13,7 @@ import tomli_w
 from eaves.files import refusing_unwritable, replacing
 from eaves.report import Record
 from eaves.stages import Progress
-from eaves.tuning.fit import Sample, fit, log_errors
+from eaves.tuning.fit import TimedGraph, fit, log_errors
 from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.probes import PROBES, Probe, as_graph, reference
 from eaves.tuning.stopwatch import Stopwatch
@@ -54,10 +54,10 @@ def calibrate(output: str | PathLike[str] | None = None, *, progress: Progress |
     return Calibration(path=str(path), kernels=len(samples), builtin_error=errors[0], fitted_error=errors[1])
 
 
-def measure(probes: Sequence[Probe], seconds: float, progress: Progress | None = None) -> list[dict[str, Sample]]:
+def measure(probes: Sequence[Probe], seconds: float, progress: Progress | None = None) -> list[dict[str, TimedGraph]]:
     """The times of each probe's forms, until the time is up."""
     deadline, stopwatch = time.monotonic() + seconds, Stopwatch(as_graph(reference()))
-    timed: list[dict[str, Sample]] = []
+    timed: list[dict[str, TimedGraph]] = []
     # Shuffled, so that those which a slow device gets through are of all kinds.
     for probe in random.Random(0).sample(probes, len(probes)):
         if timed and time.monotonic() > deadline:
@@ -67,10 +67,10 @@ def measure(probes: Sequence[Probe], seconds: float, progress: Progress | None =
         graphs = {name: as_graph(form) for name, form in probe().items()}
         chains, counts = zip(*map(repeated, graphs.values()), strict=True)
         times = (seconds / count for seconds, count in zip(stopwatch.relative_times(chains), counts, strict=True))
-        timed.append({name: Sample(graph, each) for (name, graph), each in zip(graphs.items(), times, strict=True)})
+        timed.append({name: TimedGraph(graph, each) for (name, graph), each in zip(graphs.items(), times, strict=True)})
     unit = stopwatch.unit_seconds
-    return [{name: Sample(each.graph, each.seconds * unit) for name, each in forms.items()} for forms in timed]
+    return [{name: TimedGraph(each.graph, each.seconds * unit) for name, each in forms.items()} for forms in timed]
 
 
-def _median_error(profile: Profile, samples: Sequence[Sample]) -> float:
+def _median_error(profile: Profile, samples: Sequence[TimedGraph]) -> float:
     return float(statistics.median(abs(np.expm1(log_errors(profile, samples)))))

@@ -6,7 +6,7 @@ from functools import partial
 from eaves.artifacts import Artifact, OnnxArtifact
 from eaves.report import Measurement
 from eaves.timing import time_alternately
-from eaves.verification.samples import Run, Sampler
+from eaves.verify.samples import Run, Sampler
 
 _SECONDS = 12
 _FEWEST_RUNS, _MOST_RUNS = 5, 101

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
+from egraph.cost.estimate import predicted_seconds
+from egraph.cost.pricing import Pricing
 from egraph.cost.profile import Profile, with_scaled_kernels
 from egraph.cost.roofline import Roofline
-from egraph.estimate import predicted_seconds
-from egraph.pricing import Pricing
 from tensor_ir.graph import Graph
 from tensor_ir.ops.kernels.expansion import has_kernels
 from tensor_ir.types import Array
@@ -24,17 +24,17 @@ _USUAL_ERROR = 0.15
 
 
 @dataclass(frozen=True)
-class Sample:
+class TimedGraph:
     graph: Graph
     seconds: float
 
 
-def log_errors(profile: Profile, samples: Sequence[Sample]) -> Array:
+def log_errors(profile: Profile, samples: Sequence[TimedGraph]) -> Array:
     pricing = Pricing(Roofline(profile), {})
     return np.log([predicted_seconds(sample.graph, pricing) / sample.seconds for sample in samples])
 
 
-def fit(start: Profile, samples: Sequence[Sample]) -> Profile:
+def fit(start: Profile, samples: Sequence[TimedGraph]) -> Profile:
     """XLA's figures and those of Eaves's own kernels are fitted apart, which is several times quicker."""
     own = [sample for sample in samples if has_kernels(sample.graph)]
     others = [sample for sample in samples if not has_kernels(sample.graph)]
@@ -42,7 +42,7 @@ def fit(start: Profile, samples: Sequence[Sample]) -> Profile:
     return _fit(fitted, own, kernels=True) if own else with_scaled_kernels(fitted, start)
 
 
-def _fit(start: Profile, samples: Sequence[Sample], *, kernels: bool) -> Profile:
+def _fit(start: Profile, samples: Sequence[TimedGraph], *, kernels: bool) -> Profile:
     figures = start.model_dump()
     tables: list[dict[str, Any]] = [figures, *(value for value in figures.values() if isinstance(value, dict))]
     tables = [table for table in tables if (table is figures["kernels"]) == kernels]

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from eaves.tuning.probes import Probe, alone, new_weight, placeholder_weight
+from egraph.cost.estimate import estimate
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.estimate import estimate
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node

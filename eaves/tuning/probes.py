@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from egraph.barriers import with_barriers
+from egraph.cost.pricing import Pricing
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.pricing import Pricing
+from egraph.extract.barriers import with_barriers
 from egraph.rules import algorithm
 from egraph.rules.winograd import in_tiles
 from tensor_ir import build

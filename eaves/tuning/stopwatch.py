@@ -8,9 +8,9 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from lowering.buffers import to_device
-from lowering.program import Program
-from lowering.trace import argument_weights
+from lowering.runtime.buffers import to_device
+from lowering.runtime.program import Program
+from lowering.to_jax.trace import argument_weights
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node

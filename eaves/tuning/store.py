@@ -6,7 +6,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from eaves.folders import cache_folder, data_folder
+from eaves.files import cache_folder, data_folder
 from egraph.cost.profile import Profile, load_profile
 from lowering.processor import cpu_features
 

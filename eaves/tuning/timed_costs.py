@@ -19,9 +19,9 @@ from eaves.files import replacing
 from eaves.tuning.probes import as_graph, placeholder_weight, reference
 from eaves.tuning.stopwatch import Stopwatch
 from eaves.tuning.store import timings_folder
+from egraph.cost.estimate import predicted_seconds
 from egraph.cost.model import CostModel, Offer, Operand
-from egraph.estimate import predicted_seconds
-from egraph.pricing import Pricing
+from egraph.cost.pricing import Pricing
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from egraph.cost.accelerator_kernels import AcceleratorKernels
 from egraph.cost.accelerator_profile import AcceleratorProfile
+from egraph.cost.estimate import estimate
 from egraph.cost.model import STORED, Offer, Operand
 from egraph.cost.roofline import FUSED
-from egraph.estimate import estimate
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot

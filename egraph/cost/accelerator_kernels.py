@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from egraph.cost.accelerator_profile import AcceleratorProfile
-from egraph.dot_layout import operand_is_direct, result_is_direct
+from egraph.cost.dot_layout import operand_is_direct, result_is_direct
 from tensor_ir.dims import static
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.fused_attention import FusedAttention

@@ -12,7 +12,7 @@ from egraph.cost.profile import Table, read_toml
 _BUILTIN_FOLDER = Path(__file__).with_name("accelerators")
 
 
-class Peaks(Table):
+class AcceleratorPeaks(Table):
     """Of dense products in each type, of those with a single row, and of other arithmetic."""
 
     float64: PositiveFloat
@@ -64,7 +64,7 @@ class AcceleratorProfile(Table):
     bytes_per_second: PositiveFloat
     launch_seconds: NonNegativeFloat
     product_launch_seconds: NonNegativeFloat
-    flops_per_second: Peaks
+    flops_per_second: AcceleratorPeaks
     tile: Tile
     gpu: GpuChip | None = None
     tpu: TpuChip | None = None

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from egraph.cost.dot_layout import operand_is_direct, result_is_direct
 from egraph.cost.profile import Profile
-from egraph.dot_layout import operand_is_direct, result_is_direct
 from tensor_ir.dims import static
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.dot import Dot

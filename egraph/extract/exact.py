@@ -7,17 +7,16 @@ from typing import Any
 import highspy
 import numpy as np
 
-from egraph.extract.budget import Budget
 from egraph.extract.graphs import strong_components
 from egraph.extract.greedy import greedy
-from egraph.extract.problem import Problem, reached
+from egraph.extract.problem import Budget, ExtractionProblem, reached
 
 # HiGHS's tolerances are absolute, about 1e-6: at this total, they are 1e-12 of the cost.
 SCALED_TOTAL = 1e6
 OPTIONS: dict[str, Any] = {"output_flag": False, "parallel": "off", "mip_rel_gap": 0.0, "mip_max_nodes": 200}
 
 
-def solve_exactly(problem: Problem, best: dict[int, int], budget: Budget) -> tuple[dict[int, int], bool]:
+def solve_exactly(problem: ExtractionProblem, best: dict[int, int], budget: Budget) -> tuple[dict[int, int], bool]:
     """Improve on `best` in a simplified problem, and say whether the result is proved optimal."""
     program = _Program(problem, problem.cost_of(best))
     program.forbid_cycles(node for node, children in enumerate(problem.children) if len(children) == 1)
@@ -33,7 +32,7 @@ def solve_exactly(problem: Problem, best: dict[int, int], budget: Budget) -> tup
 class _Program:
     """A column per node (is it chosen?), then one per class (is it built?)."""
 
-    def __init__(self, problem: Problem, ceiling: float) -> None:
+    def __init__(self, problem: ExtractionProblem, ceiling: float) -> None:
         self.problem = problem
         self.members: dict[int, list[int]] = defaultdict(list)
         for node, eclass in enumerate(problem.owners):

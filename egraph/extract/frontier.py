@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from egraph.extract.budget import Budget
 from egraph.extract.conversions import Routes
 from egraph.extract.greedy import greedy
-from egraph.extract.groups import Group, Step, group_labels, ordered_groups
-from egraph.extract.problem import Problem, reached
+from egraph.extract.groups import Group, GroupStep, group_labels, ordered_groups
+from egraph.extract.problem import Budget, ExtractionProblem, reached
 from egraph.extract.regions import amortize, private_regions
 
 Needs = frozenset[int]
@@ -21,7 +20,7 @@ HORIZON = 12  # how many of the latest needed classes an estimate follows
 RIVALS = 4  # how many better plans on the same groups a plan is compared with
 
 
-def widening_searches(problem: Problem, budget: Budget) -> Iterator[dict[int, int]]:
+def widening_searches(problem: ExtractionProblem, budget: Budget) -> Iterator[dict[int, int]]:
     """Solutions of a simplified problem, from ever wider beams, until one is wide enough to lose nothing."""
     label = group_labels(problem)
     groups = ordered_groups(amortize(problem, label), label)
@@ -30,13 +29,13 @@ def widening_searches(problem: Problem, budget: Budget) -> Iterator[dict[int, in
     routes = Routes(step for group in groups for step in group.conversions)
     width, truncated = FIRST_WIDTH, True
     while truncated:
-        search = _Search(groups, group_of, routes, width, budget)
+        search = _BeamSearch(groups, group_of, routes, width, budget)
         choices = {problem.owners[node]: node for node in search.run(regions)}
         yield reached(problem, greedy(problem, choices), problem.roots)  # greedy adds the amortized classes
         width, truncated = 4 * width, search.truncated
 
 
-class _Search:
+class _BeamSearch:
     def __init__(self, groups: list[Group], group_of: list[int], routes: Routes, width: int, budget: Budget) -> None:
         self.groups = groups
         self.group_of = group_of
@@ -61,7 +60,7 @@ class _Search:
         stack = [plans[frozenset()][1]]
         while stack:
             trace = stack.pop()
-            if isinstance(trace, Step):
+            if isinstance(trace, GroupStep):
                 yield from trace.nodes
             else:
                 stack.extend(trace)

@@ -4,10 +4,10 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping
 
-from egraph.extract.problem import Problem
+from egraph.extract.problem import ExtractionProblem
 
 
-def greedy(problem: Problem, preferred: Mapping[int, int]) -> dict[int, int]:
+def greedy(problem: ExtractionProblem, preferred: Mapping[int, int]) -> dict[int, int]:
     """Choose a node for each class that can be built, children before parents.
 
     A class keeps its `preferred` node unless a gap or a cycle stands in the way. Others take the node with the
@@ -39,7 +39,7 @@ def greedy(problem: Problem, preferred: Mapping[int, int]) -> dict[int, int]:
     return choices
 
 
-def critical_paths(problem: Problem) -> dict[int, float]:
+def critical_paths(problem: ExtractionProblem) -> dict[int, float]:
     """Per class that can be built: the least cost of the dearest path down to a leaf, a lower bound on its cost."""
     paths: dict[int, float] = {}
     for eclass, node in greedy(problem, {}).items():

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from egraph.extract.graphs import post_order, strong_components
 from egraph.extract.greedy import critical_paths
-from egraph.extract.problem import Problem
+from egraph.extract.problem import ExtractionProblem
 
 
-class Step(NamedTuple):
+class GroupStep(NamedTuple):
     """A node, with its classes numbered in the order of their groups."""
 
     makes: int
@@ -23,11 +23,11 @@ class Group:
     """Typically one tensor in all its layouts, stored and fused."""
 
     classes: frozenset[int]
-    sources: list[Step]  # need earlier groups only
-    conversions: list[Step]  # need one class of this group
+    sources: list[GroupStep]  # need earlier groups only
+    conversions: list[GroupStep]  # need one class of this group
 
 
-def group_labels(problem: Problem) -> dict[int, int]:
+def group_labels(problem: ExtractionProblem) -> dict[int, int]:
     """Per class: a label shared by the classes that it converts to and from, through nodes with one child."""
     unary = [
         (eclass, needs[0]) for eclass, needs in zip(problem.owners, problem.children, strict=True) if len(needs) == 1
@@ -35,10 +35,10 @@ def group_labels(problem: Problem) -> dict[int, int]:
     return strong_components(unary + [(eclass, eclass) for eclass in set(problem.owners)])
 
 
-def ordered_groups(problem: Problem, label: dict[int, int]) -> list[Group]:
+def ordered_groups(problem: ExtractionProblem, label: dict[int, int]) -> list[Group]:
     """Children first. The last group has one class, which needs all roots."""
     owners, children = problem.owners, problem.children
-    quotient = Problem(
+    quotient = ExtractionProblem(
         [label[eclass] for eclass in owners],
         [tuple({label[child] for child in needs}) for needs in children],
         [1.0] * len(owners),
@@ -61,9 +61,9 @@ def ordered_groups(problem: Problem, label: dict[int, int]) -> list[Group]:
     def inputs(name: int) -> list[int]:
         return sorted({child for node in sources[name] for child in quotient.children[node]}, key=depth.__getitem__)
 
-    def step(node: int) -> Step:
+    def step(node: int) -> GroupStep:
         needs = frozenset(number[child] for child in children[node])
-        return Step(number[owners[node]], needs, problem.costs[node], (node,))
+        return GroupStep(number[owners[node]], needs, problem.costs[node], (node,))
 
     # Shallow roots and deep children first: that keeps each value close to its users.
     order = post_order(sorted(roots, key=depth.__getitem__, reverse=True), inputs)
@@ -79,12 +79,12 @@ def ordered_groups(problem: Problem, label: dict[int, int]) -> list[Group]:
             # Roots are joined one by one, so that a search has one pending class for all those still to come.
             join = number[~name] = len(number)
             pending = frozenset(joined + [number[root] for root in roots[name]])
-            groups.append(Group(frozenset([join]), [Step(join, pending, 0.0, ())], []))
+            groups.append(Group(frozenset([join]), [GroupStep(join, pending, 0.0, ())], []))
             joined = [join]
     return groups
 
 
-def _acyclic_nodes(quotient: Problem) -> list[int]:
+def _acyclic_nodes(quotient: ExtractionProblem) -> list[int]:
     """Break each cycle at the nodes that lead no nearer to a way out of it, so that every group can still be built.
 
     Nodes with several inputs go first: a merged matmul keeps its slices, and loses the concatenation of them.
@@ -96,7 +96,7 @@ def _acyclic_nodes(quotient: Problem) -> list[int]:
         sizes = Counter(cycle.values())
         cyclic = [node for node in nodes if sizes[cycle.get(owners[node], -1)] > 1]
         inputs = [tuple(child for child in children[node] if cycle[child] == cycle[owners[node]]) for node in cyclic]
-        depth = critical_paths(Problem([owners[node] for node in cyclic], inputs, [1.0] * len(cyclic), ()))
+        depth = critical_paths(ExtractionProblem([owners[node] for node in cyclic], inputs, [1.0] * len(cyclic), ()))
         dropped = {
             node
             for node, needs in zip(cyclic, inputs, strict=True)

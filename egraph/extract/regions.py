@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from egraph.extract.greedy import critical_paths
 from egraph.extract.groups import Group
-from egraph.extract.problem import Problem
+from egraph.extract.problem import ExtractionProblem
 
 MAX_REGION_INPUTS = 8
 MIN_SHARERS = 5
@@ -42,7 +42,7 @@ def private_regions(groups: list[Group], group_of: list[int]) -> list[frozenset[
     return regions
 
 
-def amortize(problem: Problem, label: dict[int, int]) -> Problem:
+def amortize(problem: ExtractionProblem, label: dict[int, int]) -> ExtractionProblem:
     """Let nodes pay a share of a cheap class that many groups use, such as a scalar or a mask, and not need it."""
     users: dict[int, set[int]] = defaultdict(set)
     for eclass, needs in zip(problem.owners, problem.children, strict=True):
@@ -62,4 +62,4 @@ def amortize(problem: Problem, label: dict[int, int]) -> Problem:
         if shared := [child for child in needs if child in shares and label[child] != label[problem.owners[node]]]:
             children[node] = tuple(child for child in needs if child not in shared)
             costs[node] += sum(shares[child] for child in shared)
-    return Problem(problem.owners, children, costs, problem.roots)
+    return ExtractionProblem(problem.owners, children, costs, problem.roots)

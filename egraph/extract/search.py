@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from egraph.extract.budget import Budget
 from egraph.extract.exact import solve_exactly
 from egraph.extract.frontier import widening_searches
 from egraph.extract.greedy import greedy
-from egraph.extract.problem import Extraction, Problem, reached
+from egraph.extract.problem import Budget, Extraction, ExtractionProblem, reached
 from egraph.extract.simplify import Simplified, simplify
 
 # All at effort 1. They grow with its square.
@@ -18,7 +17,7 @@ MAX_EXACT_NODES = 100
 _NEXT_BEAM = 1.5  # a wider beam starts only with this many times the work of the last one left
 
 
-def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: float = 1.0) -> Extraction:
+def extract(problem: ExtractionProblem, start: Mapping[int, int] | None = None, effort: float = 1.0) -> Extraction:
     """The cheapest acyclic choice of nodes found for the roots, with a shared class paid for once.
 
     `start` maps classes to the nodes of the input graph, and the result is never dearer. Gaps and cycles in it are
@@ -33,7 +32,7 @@ def extract(problem: Problem, start: Mapping[int, int] | None = None, effort: fl
     return Extraction(choices, problem.cost_of(choices), stop_reason)
 
 
-def _improve(problem: Problem, best: dict[int, int], effort: float) -> tuple[dict[int, int], str]:
+def _improve(problem: ExtractionProblem, best: dict[int, int], effort: float) -> tuple[dict[int, int], str]:
     if len(best) == len(problem.owners):
         return best, "optimal"
     work = effort**2 * (BASE_WORK + WORK_PER_NODE * len(problem.owners))
@@ -59,7 +58,7 @@ def _improve(problem: Problem, best: dict[int, int], effort: float) -> tuple[dic
     return best, stop_reason or "converged"
 
 
-def _without_dear_nodes(problem: Problem, best: dict[int, int]) -> Simplified:
+def _without_dear_nodes(problem: ExtractionProblem, best: dict[int, int]) -> Simplified:
     """The part of a problem in which no node costs more than twice the dearest of `best`."""
     limit = 2 * max(problem.costs[node] for node in best.values())
     nodes = zip(problem.owners, problem.children, problem.costs, strict=True)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from egraph.extract.problem import Problem, reached
+from egraph.extract.problem import ExtractionProblem, reached
 
 
 @dataclass(frozen=True)
 class Simplified:
-    problem: Problem  # the same class numbers, fewer nodes, and no repeated child
+    problem: ExtractionProblem  # the same class numbers, fewer nodes, and no repeated child
     originals: list[int]  # per node: its number in the original problem
     free: dict[int, int]  # classes that cost nothing and were left out, with their original nodes
     choices: dict[int, int]  # the given choices, carried over
@@ -21,7 +21,7 @@ class Simplified:
         return self.free | {eclass: self.originals[node] for eclass, node in choices.items()}
 
 
-def simplify(problem: Problem, buildable: Mapping[int, int]) -> Simplified:
+def simplify(problem: ExtractionProblem, buildable: Mapping[int, int]) -> Simplified:
     """Drop free classes, and nodes that are unreachable, cannot be built, need their own class or have a better twin.
 
     `buildable` holds an acyclic choice for each class that has one.
@@ -54,10 +54,10 @@ def simplify(problem: Problem, buildable: Mapping[int, int]) -> Simplified:
             queue.extend(child for child in children if child not in seen)
             seen.update(children)
     owners, costs = [problem.owners[node] for node in originals], [problem.costs[node] for node in originals]
-    return Simplified(Problem(owners, kept_children, costs, roots), originals, free, choices)
+    return Simplified(ExtractionProblem(owners, kept_children, costs, roots), originals, free, choices)
 
 
-def _free_classes(problem: Problem) -> dict[int, int]:
+def _free_classes(problem: ExtractionProblem) -> dict[int, int]:
     missing = {node: len(problem.children[node]) for node, cost in enumerate(problem.costs) if not cost}
     users: dict[int, list[int]] = defaultdict(list)
     for node in missing:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+from egraph.core.terms import ENode, Terms
 from egraph.patterns.forms import Move
-from egraph.terms import ENode, Terms
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.call import NamedCall

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from egraph.core.rule import Rule, Stage
+from egraph.core.saturate import saturate
+from egraph.core.terms import Terms
 from egraph.patterns.match import Match
 from egraph.patterns.rule import PatternRule
 from egraph.patterns.steps import PatternError
-from egraph.rule import Rule, Stage
-from egraph.saturate import saturate
-from egraph.terms import Terms
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall, spliced
 from tensor_ir.ops.control import Result

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from egraph.core.rule import Rule, Stage
+from egraph.core.terms import Terms
 from egraph.patterns.classes import Classes
 from egraph.patterns.match import Definition, Match, Matcher
 from egraph.patterns.steps import Miss, Step
-from egraph.rule import Rule, Stage
-from egraph.terms import Terms
 from tensor_ir.graph import Node
 from tensor_ir.ops.elementwise import FUNCTIONS
 from tensor_ir.ops.table import OP_TABLE

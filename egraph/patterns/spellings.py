@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from egraph.core.rule import Family, Rule, Stage
+from egraph.core.sketch import Sketch
 from egraph.patterns.rule import FAMILY as _NAME
-from egraph.rule import Family, Rule, Stage
 from egraph.rules.constants import is_moderate, uniform
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import call, mul
 from tensor_ir.graph import Graph, Node

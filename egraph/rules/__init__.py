@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from egraph.rule import Rule
+from egraph.core.rule import Rule
 from egraph.rules import (
     algorithm,
     attention,

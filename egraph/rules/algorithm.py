@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import may_reassociate
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
 from tensor_ir.dims import Dim, at_most, product

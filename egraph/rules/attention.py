@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import may_reassociate, uniform
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call
 from tensor_ir.dims import at_most, product

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
-from egraph.sketch import Sketch
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, slice_axis
 from tensor_ir.dims import Dim, Shape, exact_quotient, product

@@ -1,9 +1,9 @@
 """Products by weights that follow each other, or are added, become one. Together these absorb a LoRA adapter."""
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import is_moderate, may_reassociate
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, matmul
 from tensor_ir.dims import is_static

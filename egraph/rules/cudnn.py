@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import elements, uniform
 from egraph.rules.shapes import inverse
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import call
 from tensor_ir.dims import product

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
 from egraph.rules.shapes import is_plain_broadcast, reshape_groups
 from tensor_ir import build
 from tensor_ir.build import reshape

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import uniform
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import convert, mul, sub
 from tensor_ir.dims import is_static, product, static

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
 from egraph.rules.shapes import inverse, permute
 from tensor_ir import build
 from tensor_ir.build import transpose

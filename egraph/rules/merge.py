@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import compact
 from egraph.rules.shapes import wide_axes
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.dims import Dim
 from tensor_ir.graph import Node

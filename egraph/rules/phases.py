@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from egraph.rule import Family, Stage
-from egraph.sketch import Sketch
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import reshape, transpose
 from tensor_ir.dims import Dim, Shape, is_static, static

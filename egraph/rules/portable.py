@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
 from egraph.rules.shapes import permute, reshape_groups
 from tensor_ir import build
 from tensor_ir.build import slice_axis, transpose

@@ -4,9 +4,9 @@ import math
 
 from numpy.polynomial import Polynomial
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import is_about, uniform
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call, mul, reduce, sub
 from tensor_ir.fold import compact_weight

@@ -7,8 +7,8 @@ every shape would spread over the whole residual stream.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
 from egraph.rules.shapes import (
     is_plain_broadcast,
     is_run,

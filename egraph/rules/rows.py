@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
 from tensor_ir import build
 from tensor_ir.build import reshape, slice_axis, transpose
 from tensor_ir.dims import is_static, product

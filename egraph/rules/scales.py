@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import compact, elements, is_moderate, uniform
 from egraph.rules.shapes import wide_axes
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call, mul, slice_axis
 from tensor_ir.dims import is_static, static

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
 from egraph.rules.constants import is_moderate, may_reassociate, uniform
 from tensor_ir import build
 from tensor_ir.build import call, mul

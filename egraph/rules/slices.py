@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.shapes import is_plain_broadcast, kept_axes
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import slice_, slice_axis
 from tensor_ir.dims import Dim, at_most, product

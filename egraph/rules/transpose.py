@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.dot_layout import natural_order, operand_is_direct, result_is_direct
-from egraph.rule import Family, Stage
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
+from egraph.cost.dot_layout import natural_order, operand_is_direct, result_is_direct
 from egraph.rules.shapes import inverse, permute, transposed_op
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import Shape

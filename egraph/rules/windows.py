@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.rule import Family, Stage
-from egraph.sketch import Sketch
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.graph import Node
 from tensor_ir.ops.window import Conv, Pool, Sweep, clipped

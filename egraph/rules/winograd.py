@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from egraph.facts import Facts
-from egraph.rule import Family, Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Family, Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import is_plain, kernel_matrix
 from egraph.rules.constants import may_reassociate
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.dims import is_static
 from tensor_ir.fold import folded

@@ -19,7 +19,7 @@ async def authorize(
     request: Request, credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> str:
     """The owner of the request's jobs: the digest of its token, or nothing on a server without tokens."""
-    settings: Settings = request.app.state.desk.settings
+    settings: Settings = request.app.state.manager.settings
     if request.method not in ("GET", "HEAD") and _is_cross_site(request):
         raise problem_error(403, "a page of another site may not send this request")
     if not settings.accepted_tokens:

@@ -17,7 +17,7 @@ from service.api import routes, status
 from service.api.observe import Observer
 from service.api.schema import PROBLEM_TYPE
 from service.api.waiting import Waiting
-from service.jobs.desk import Desk
+from service.jobs.manager import JobManager
 from service.problems import Problem, ProblemError
 from service.settings import Settings
 
@@ -33,11 +33,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         lifespan=_lifespan,
     )
-    app.state.desk = desk = Desk(settings or Settings.from_environment())
-    app.state.waiting = Waiting(desk.store)
+    app.state.manager = manager = JobManager(settings or Settings.from_environment())
+    app.state.waiting = Waiting(manager.store)
     for router in (routes.router, status.router, web.router):
         app.include_router(router)
-    app.add_middleware(Observer, desk.backend.metrics)
+    app.add_middleware(Observer, manager.backend.metrics)
     for kind in (ProblemError, eaves.EavesError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_with_problem)
     return app
@@ -45,13 +45,13 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    app.state.desk.open()
+    app.state.manager.open()
     poller = asyncio.create_task(app.state.waiting.poll_forever())
     try:
         yield
     finally:
         poller.cancel()
-        await run_in_threadpool(app.state.desk.close)
+        await run_in_threadpool(app.state.manager.close)
 
 
 async def _answer_with_problem(request: Request, error: Exception) -> JSONResponse:

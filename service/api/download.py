@@ -7,14 +7,14 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response, StreamingResponse
 
 from service.jobs.storage import Storage
-from service.jobs.tables import Run
+from service.jobs.tables import RunRow
 from service.problems import Problem, ProblemError
 
 _MEDIA_TYPES = {".json": "application/json", ".html": "text/html; charset=utf-8"}
 _RANGE = re.compile(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))")
 
 
-def artifact_response(request: Request, storage: Storage, run: Run, name: str) -> Response:
+def artifact_response(request: Request, storage: Storage, run: RunRow, name: str) -> Response:
     suffix = PurePosixPath(name).suffix
     media_type = _MEDIA_TYPES.get(suffix, "application/octet-stream")
     headers = {

@@ -17,20 +17,20 @@ from service.api.access import Owner
 from service.api.download import artifact_response
 from service.api.schema import JobView, optimize_request, problems
 from service.api.upload import receive_upload
-from service.jobs.desk import Desk
 from service.jobs.folder import REPORT, STABLEHLO
-from service.jobs.tables import UNFINISHED, Job, Run
+from service.jobs.manager import JobManager
+from service.jobs.tables import UNFINISHED, JobRow, RunRow
 from service.problems import FULL_DISK, Problem, ProblemError, busy, is_disk_full, problem_error
 
 router = APIRouter(responses=problems({401: "The token is missing or wrong", 403: "The request is another site's"}))
 
 
-async def _desk(request: Request) -> Desk:
-    desk: Desk = request.app.state.desk
-    return desk
+async def _manager(request: Request) -> JobManager:
+    manager: JobManager = request.app.state.manager
+    return manager
 
 
-TheDesk = Annotated[Desk, Depends(_desk)]
+TheDesk = Annotated[JobManager, Depends(_manager)]
 _NO_JOB = problems({404: "This token has no such job"})
 _STOPPING = Problem.plain(503, "the server is shutting down. The job is kept: poll the URL in `instance`")
 
@@ -46,67 +46,67 @@ _STOPPING = Problem.plain(503, "the server is shutting down. The job is kept: po
 async def optimize(
     request: Request,
     response: Response,
-    desk: TheDesk,
+    manager: TheDesk,
     owner: Owner,
     prefer: Annotated[str, Header(description="`respond-async` answers before the job has run")] = "",
 ) -> JobView:
     """Optimize a model, check the result against it, and answer with the report and the files' URLs."""
-    job = await _accept(request, desk, owner)
+    job = await _accept(request, manager, owner)
     request.state.job_id = job.id
     url = str(request.url_for("get_job", job_id=job.id))
     if "respond-async" in ",".join([prefer, *request.headers.getlist("prefer")]).lower():
         response.status_code = 202
         response.headers.update({"Location": url, "Preference-Applied": "respond-async"})
-        return await in_thread(_view, request, desk, job)
+        return await in_thread(_view, request, manager, job)
     if job.run and job.status in UNFINISHED:
         try:
             await request.app.state.waiting.wait(request, job.run.id)
         except ClientDisconnect:
-            await in_thread(desk.remove, owner, job.id, cancel=False)  # Nobody knows its id.
+            await in_thread(manager.remove, owner, job.id, cancel=False)  # Nobody knows its id.
             raise
-        job = await in_thread(desk.store.read, owner, job.id)
+        job = await in_thread(manager.store.read, owner, job.id)
     if problem := _STOPPING if job.status in UNFINISHED else job.run and job.run.problem:
         raise ProblemError(problem.model_copy(update={"instance": url}))
-    return await in_thread(_view, request, desk, job)
+    return await in_thread(_view, request, manager, job)
 
 
 @router.get("/jobs/{job_id}", responses=_NO_JOB)
-def get_job(request: Request, desk: TheDesk, owner: Owner, job_id: str) -> JobView:
-    return _view(request, desk, desk.store.read(owner, job_id))
+def get_job(request: Request, manager: TheDesk, owner: Owner, job_id: str) -> JobView:
+    return _view(request, manager, manager.store.read(owner, job_id))
 
 
 @router.delete("/jobs/{job_id}", responses=_NO_JOB)
-def delete_job(request: Request, desk: TheDesk, owner: Owner, job_id: str) -> JobView:
+def delete_job(request: Request, manager: TheDesk, owner: Owner, job_id: str) -> JobView:
     """Cancel a job that is queued or running. Delete one that has finished, with its files."""
     report = None
     with suppress(ProblemError):  # A job whose files are lost can still be deleted.
-        report = _report(desk, desk.store.read(owner, job_id).run)
-    job = desk.remove(owner, job_id, cancel=True)
+        report = _report(manager, manager.store.read(owner, job_id).run)
+    job = manager.remove(owner, job_id, cancel=True)
     return _bare_view(job).model_copy(update={"report": report if job.run else None})
 
 
 @router.get("/jobs/{job_id}/artifacts/{name}", response_class=FileResponse, responses=_NO_JOB)
-async def get_artifact(request: Request, desk: TheDesk, owner: Owner, job_id: str, name: str) -> Response:
-    run = (await in_thread(desk.store.read, owner, job_id)).run
+async def get_artifact(request: Request, manager: TheDesk, owner: Owner, job_id: str, name: str) -> Response:
+    run = (await in_thread(manager.store.read, owner, job_id)).run
     if run is None or name not in run.artifacts:
         raise problem_error(404, f"job {job_id} has no artifact {name!r}; it has {run.artifacts if run else []}")
     if name == STABLEHLO:
-        run = await _exported(request, desk, run)
+        run = await _exported(request, manager, run)
 
     def respond() -> Response:
-        with _expecting_files(desk, run):
-            return artifact_response(request, desk.backend.storage, run, name)
+        with _expecting_files(manager, run):
+            return artifact_response(request, manager.backend.storage, run, name)
 
     return await in_thread(respond)
 
 
-async def _accept(request: Request, desk: Desk, owner: str) -> Job:
-    desk.check_open()
+async def _accept(request: Request, manager: JobManager, owner: str) -> JobRow:
+    manager.check_open()
     try:
-        folder = desk.backend.scratch.new_folder()
+        folder = manager.backend.scratch.new_folder()
         try:
-            model, options = await receive_upload(request, folder, desk)
-            return await in_thread(desk.submit, owner, folder, model, options)
+            model, options = await receive_upload(request, folder, manager)
+            return await in_thread(manager.submit, owner, folder, model, options)
         finally:
             await in_thread(shutil.rmtree, folder, ignore_errors=True)
     except OSError as error:
@@ -115,12 +115,12 @@ async def _accept(request: Request, desk: Desk, owner: str) -> Job:
         raise
 
 
-async def _exported(request: Request, desk: Desk, run: Run) -> Run:
+async def _exported(request: Request, manager: JobManager, run: RunRow) -> RunRow:
     """The StableHLO is made on the first request for it: it holds the weights once more, and few ask."""
-    export: Run | None = await in_thread(desk.export_of, run)
+    export: RunRow | None = await in_thread(manager.export_of, run)
     if export and export.status in UNFINISHED:
         await request.app.state.waiting.wait(request, export.id)
-        export = await in_thread(desk.store.run, export.id)
+        export = await in_thread(manager.store.run, export.id)
     if export is None:
         raise problem_error(404, "the job has been deleted")
     if export.problem:
@@ -130,7 +130,7 @@ async def _exported(request: Request, desk: Desk, run: Run) -> Run:
     return export
 
 
-def _bare_view(job: Job) -> JobView:
+def _bare_view(job: JobRow) -> JobView:
     return JobView(
         id=job.id,
         status=job.status,
@@ -143,23 +143,23 @@ def _bare_view(job: Job) -> JobView:
     )
 
 
-def _view(request: Request, desk: Desk, job: Job) -> JobView:
+def _view(request: Request, manager: JobManager, job: JobRow) -> JobView:
     names = job.run.artifacts if job.run else []
     urls = {name: str(request.url_for("get_artifact", job_id=job.id, name=name)) for name in names}
-    return _bare_view(job).model_copy(update={"report": _report(desk, job.run), "artifacts": urls})
+    return _bare_view(job).model_copy(update={"report": _report(manager, job.run), "artifacts": urls})
 
 
-def _report(desk: Desk, run: Run | None) -> eaves.Report | None:
+def _report(manager: JobManager, run: RunRow | None) -> eaves.Report | None:
     if run is None or REPORT not in run.artifacts:
         return None
-    with _expecting_files(desk, run):
-        return eaves.Report.model_validate_json(desk.backend.storage.read(run.id, str(run.attempt), REPORT))
+    with _expecting_files(manager, run):
+        return eaves.Report.model_validate_json(manager.backend.storage.read(run.id, str(run.attempt), REPORT))
 
 
 @contextmanager
-def _expecting_files(desk: Desk, run: Run) -> Iterator[None]:
+def _expecting_files(manager: JobManager, run: RunRow) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, ValidationError):
-        desk.store.uncache(run.id)
+        manager.store.uncache(run.id)
         raise problem_error(410, "the job's files are gone or damaged: post the model again") from None

@@ -10,7 +10,7 @@ import structlog
 import uvicorn
 
 from service.api.app import create_app
-from service.jobs.desk import Desk
+from service.jobs.manager import JobManager
 from service.settings import Settings
 
 _LAST_REQUESTS_SECONDS = 10
@@ -22,7 +22,7 @@ _log = structlog.get_logger()
 class Server(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
         app = create_app(settings)
-        self.desk: Desk = app.state.desk
+        self.manager: JobManager = app.state.manager
         self._waiting = app.state.waiting
         self._patient = True
         super().__init__(
@@ -37,8 +37,8 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Until uvicorn's turn the server still answers: /readyz with 503, and the clients that poll with their jobs.
         _log.info("draining")
-        self.desk.drain()
-        runner, deadline = self.desk.queue.runner, time.monotonic() + self.desk.settings.drain_seconds
+        self.manager.drain()
+        runner, deadline = self.manager.queue.runner, time.monotonic() + self.manager.settings.drain_seconds
         while self._patient and time.monotonic() < deadline and (runner.attempts if runner else self._waiting):
             await asyncio.sleep(_LOOK_SECONDS)
         self._waiting.release()

@@ -24,16 +24,16 @@ async def healthz() -> Health:
 
 
 @router.get("/readyz", responses=problems({503: "Starting, draining, or cut off from its records, files or broker"}))
-def readyz(desk: TheDesk) -> Health:
+def readyz(manager: TheDesk) -> Health:
     """Readiness: it can take a job."""
-    desk.check_ready()
+    manager.check_ready()
     return Health()
 
 
 @router.get("/metrics", response_class=PlainTextResponse, dependencies=_GUARDED)
-def metrics(desk: TheDesk) -> Response:
+def metrics(manager: TheDesk) -> Response:
     """For Prometheus."""
-    counts, measured = desk.store.counts(), desk.backend.metrics
+    counts, measured = manager.store.counts(), manager.backend.metrics
     for status in UNFINISHED:
         for platform in get_args(Platform):
             measured.unfinished.labels(status, platform).set(counts.get((status, platform), 0))

@@ -15,8 +15,8 @@ from starlette.requests import Request
 
 import eaves
 from service.api.options import gather_options
-from service.jobs.desk import Desk
 from service.jobs.folder import ARRAY_OPTIONS, arrays_name
+from service.jobs.manager import JobManager
 from service.problems import FULL_DISK, problem_error
 
 _NO_MODEL = "send the model as the file 'model' of a multipart form (curl -F model=@model.onnx), or as the whole body"
@@ -27,23 +27,23 @@ _SPARE_BYTES = 16 << 20
 """Left free on the disk, so that the records can still be written and jobs deleted."""
 
 
-async def receive_upload(request: Request, folder: Path, desk: Desk) -> tuple[str, dict[str, Any]]:
+async def receive_upload(request: Request, folder: Path, manager: JobManager) -> tuple[str, dict[str, Any]]:
     """The name under which the model is stored, and the options."""
     declared = int(request.headers.get("content-length", 0))
-    _check_size(declared, desk.settings.max_upload)
+    _check_size(declared, manager.settings.max_upload)
     if declared + _SPARE_BYTES > shutil.disk_usage(folder).free:
         raise problem_error(507, FULL_DISK)
     if declared > _SMALL_BYTES:
-        await run_in_threadpool(desk.store.check_room)
-    body, fields = _body(request, desk.settings.max_upload), request.query_params.multi_items()
+        await run_in_threadpool(manager.store.check_room)
+    body, fields = _body(request, manager.settings.max_upload), request.query_params.multi_items()
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         model, form_fields = await _receive_form(_FormParser(request, body, folder), folder)
-        options = await run_in_threadpool(gather_options, [*fields, *form_fields], desk.pattern_names)
+        options = await run_in_threadpool(gather_options, [*fields, *form_fields], manager.pattern_names)
         for name in ARRAY_OPTIONS:
             if name in options and (folder / arrays_name(name)).exists():
                 raise eaves.InvalidOptionError(f"option {name} is given both as a file and as JSON")
     else:
-        model, options = "model", await run_in_threadpool(gather_options, fields, desk.pattern_names)
+        model, options = "model", await run_in_threadpool(gather_options, fields, manager.pattern_names)
         async with await anyio.open_file(folder / model, "wb") as file:
             async for chunk in body:
                 await file.write(chunk)

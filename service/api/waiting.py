@@ -6,13 +6,13 @@ from contextlib import suppress
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
-from service.jobs.store import Store
+from service.jobs.store import JobStore
 
 _POLL_SECONDS = 0.05
 
 
 class Waiting:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store = store
         self._runs: dict[asyncio.Future[None], str] = {}
         self._released = False

@@ -15,7 +15,7 @@ from service.cli.terminal import complain, say
 
 if TYPE_CHECKING:
     from service.hook.git import Repository
-    from service.hook.outcome import Outcome
+    from service.hook.summary import ModelOutcome
 
 Project = Annotated[
     Path | None,
@@ -63,7 +63,7 @@ def run(
 ) -> None:
     """Optimize the models whose outputs are missing or stale, and check the budgets."""
     from service.hook.base import read_base
-    from service.hook.run import Run
+    from service.hook.run import HookRun
     from service.hook.survey import survey_commit, survey_working_tree
     from service.hook.trees import Index, WorkingTree
     from service.hook.write import write_commit, write_working_tree
@@ -81,7 +81,7 @@ def run(
         )
     warnings = [f"{entry.label}: {entry.path} matches no model" for entry in survey.unmatched]
     with TemporaryDirectory(prefix="eaves-") as scratch:
-        work = Run(survey, read_base(repository, tree.prefix, base), None if check else Path(scratch), server)
+        work = HookRun(survey, read_base(repository, tree.prefix, base), None if check else Path(scratch), server)
         outcomes = work.outcomes()
         code = max((outcome.exit_code for outcome in outcomes), default=0)
         written = bool(work.changes) and not (index and code)
@@ -110,9 +110,9 @@ def _locate(project: Path | None, needs_git: bool) -> tuple[Path, Repository | N
     return start if project else find_project(start, repository), repository
 
 
-def _show(outcomes: list[Outcome], warnings: list[str], written: bool) -> None:
+def _show(outcomes: list[ModelOutcome], warnings: list[str], written: bool) -> None:
     from service.hook.budgets import FIGURES
-    from service.hook.outcome import up_to_date
+    from service.hook.summary import up_to_date
 
     for outcome in outcomes:
         if outcome.state == "optimized" and outcome.record and written:
@@ -132,7 +132,7 @@ def _show(outcomes: list[Outcome], warnings: list[str], written: bool) -> None:
         say(verdict)
 
 
-def _write_reports(outcomes: list[Outcome], warnings: list[str], summary: Path | None, junit: Path | None) -> None:
+def _write_reports(outcomes: list[ModelOutcome], warnings: list[str], summary: Path | None, junit: Path | None) -> None:
     if summary or junit:
         from service.hook import summary as formats
 

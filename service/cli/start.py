@@ -19,8 +19,8 @@ def _verdict_if_all_is_well() -> str | None:
     from service.hook.base import read_base
     from service.hook.config import find_project
     from service.hook.git import Repository
-    from service.hook.outcome import up_to_date
-    from service.hook.run import Run
+    from service.hook.run import HookRun
+    from service.hook.summary import up_to_date
     from service.hook.survey import survey_working_tree
     from service.hook.trees import WorkingTree
 
@@ -28,7 +28,7 @@ def _verdict_if_all_is_well() -> str | None:
         repository = Repository.around(Path.cwd())
         tree = WorkingTree(find_project(Path.cwd(), repository), repository)
         survey = survey_working_tree(tree)
-        outcomes = Run(survey, read_base(repository, tree.prefix, None), scratch=None).outcomes()
+        outcomes = HookRun(survey, read_base(repository, tree.prefix, None), scratch=None).outcomes()
     except (EavesError, OSError):
         return None  # The command says what is wrong.
     if survey.unmatched or any(outcome.problems or outcome.warnings for outcome in outcomes):

@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 import typer
 
 from eaves import InvalidOptionError
-from tensor_ir.spelling import unknown_name
+from tensor_ir.errors import unknown_name
 
 
 def worker(

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from eaves import InvalidInputError, InvalidOptionError
 from service.hook.git import Repository
-from service.hook.lock import LOCK, Figures, Record, parse_lock
+from service.hook.lock import LOCK, Figures, LockRecord, parse_lock
 
 
 @dataclass(frozen=True)
-class Base:
-    records: dict[str, Record] = field(default_factory=dict)
+class BaseCommit:
+    records: dict[str, LockRecord] = field(default_factory=dict)
     missing: str | None = None
     """Why there is nothing to compare with."""
 
-    def figures(self, output: str, record: Record) -> Figures | None:
+    def figures(self, output: str, record: LockRecord) -> Figures | None:
         """Those of this output, or else of the one that it was renamed from."""
         if output in self.records:
             return self.records[output].figures
@@ -25,27 +25,29 @@ class Base:
         return None
 
 
-def committed_records(repository: Repository, commit: str, prefix: str) -> dict[str, Record]:
+def committed_records(repository: Repository, commit: str, prefix: str) -> dict[str, LockRecord]:
     try:
         return parse_lock(repository.content(commit, prefix + LOCK))
     except InvalidInputError:
         return {}  # The commit that repairs a damaged record must be able to pass.
 
 
-def read_base(repository: Repository | None, prefix: str, asked: str | None) -> Base:
+def read_base(repository: Repository | None, prefix: str, asked: str | None) -> BaseCommit:
     if repository is None:
-        return Base(missing="this is not a git repository")
+        return BaseCommit(missing="this is not a git repository")
     revision = asked or _pull_request_base()
     if revision is None:
-        return Base(committed_records(repository, "HEAD", prefix))
+        return BaseCommit(committed_records(repository, "HEAD", prefix))
     commit = repository.find(f"{revision}^{{commit}}")
     if not commit:
         if asked and repository.text("rev-parse", "--is-shallow-repository") != "true":
             raise InvalidOptionError(f"--base {asked} names no commit in this repository")
-        return Base(missing=f"this clone lacks the base commit {revision}; fetch it, or clone with the whole history")
+        return BaseCommit(
+            missing=f"this clone lacks the base commit {revision}; fetch it, or clone with the whole history"
+        )
     # A shallow clone may hold both commits and not the one where they part.
     fork = repository.find("HEAD") and repository.text("merge-base", commit, "HEAD", fine=1)
-    return Base(committed_records(repository, fork or commit, prefix))
+    return BaseCommit(committed_records(repository, fork or commit, prefix))
 
 
 def _pull_request_base() -> str | None:

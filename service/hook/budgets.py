@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from eaves import InvalidOptionError
 from eaves.units import scaled
 from service.hook.lock import Figures
-from tensor_ir.spelling import listed, unknown_name
+from tensor_ir.errors import listed, unknown_name
 
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 _BYTES = {"B": 1, "kB": 1e3, "KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

@@ -7,16 +7,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import eaves
-from eaves.formats.detect import detect_format
-from service.hook.digests import digests
-from service.hook.lock import Figures, Record
+from eaves.frontends.detect import detect_format
+from service.hook.config import is_arrays
+from service.hook.lock import Figures, LockRecord
 from service.hook.models import Model
-from service.hook.trees import Tree
+from service.hook.trees import Tree, digests
 
 
 @dataclass(frozen=True)
 class Draft:
-    record: Record
+    record: LockRecord
     files: dict[str, Path]
     """Where each output lies for now."""
     warnings: list[str] = field(default_factory=list)
@@ -25,7 +25,6 @@ class Draft:
 def build(model: Model, tree: Tree, drafts: Path, server: str | None) -> Draft:
     from eaves.arrays import read_arrays
     from service.cli.terminal import progress, say
-    from service.hook.options import is_arrays
 
     say(f"Optimizing {model.source}")
     inputs: dict[str, str] = {}
@@ -54,14 +53,14 @@ def build(model: Model, tree: Tree, drafts: Path, server: str | None) -> Draft:
         file_bytes=sum(path.stat().st_size for path in files.values()),
     )
     outputs = {name: digests(path)[0] for name, path in files.items()}
-    record = Record(model.source, inputs, model.options_digest, outputs, figures, report.verification.status)
+    record = LockRecord(model.source, inputs, model.options_digest, outputs, figures, report.verification.status)
     fallback = [f"fewer rules were used, which is a bug in Eaves: {report.fallback}"] if report.fallback else []
     return Draft(record, files, [*fallback, *report.warnings])
 
 
 def _external_data(source: Path) -> list[PurePosixPath]:
     """A model that is damaged, or names a file outside its folder, is left for `optimize` to refuse."""
-    from eaves.formats.onnx.load import external_locations
+    from eaves.frontends.onnx.load import external_locations
 
     with suppress(eaves.InvalidModelError):
         locations = map(PurePosixPath, sorted(external_locations(source) if detect_format(source) == "onnx" else ()))

@@ -4,7 +4,7 @@ import fnmatch
 import posixpath
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,10 +12,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from eaves import InvalidOptionError
-from service.hook.budgets import parse_budget
+from service.hook.budgets import BUDGETS, parse_budget
 from service.hook.git import Repository
 from service.hook.trees import Tree, WorkingTree
-from tensor_ir.spelling import unknown_name
+from tensor_ir.errors import unknown_name
 
 CONFIG_FILES = ("eaves.toml", "pyproject.toml")
 OWN_KEYS = ("path", "output", "budget")
@@ -122,8 +122,6 @@ def _entry(label: str, table: dict[str, Any]) -> Entry:
     options = {key: value for key, value in table.items() if key not in OWN_KEYS}
     with located(label):
         if "path" not in table:
-            from service.hook.options import check_keys
-
             check_keys(options)
             raise InvalidOptionError('it needs a path, as in path = "models/*.onnx"')
         default = "{dir}/{stem}.optimized.onnx" if options.get("target") == "onnx" else "{dir}/{stem}.eaves"
@@ -132,3 +130,29 @@ def _entry(label: str, table: dict[str, Any]) -> Entry:
             options.setdefault("target", "onnx")
         budget = parse_budget(table.get("budget", {}))
         return Entry(label, inside_project("path", table["path"]), output, budget, options)
+
+
+def check_keys(keys: Iterable[str]) -> None:
+    from eaves import Options  # It imports pydantic and NumPy, so it is left until there is work to do.
+
+    known = [*OWN_KEYS, *Options.model_fields]
+    for key in keys:
+        if key in known:
+            continue
+        if (budget := key.removeprefix("max_")) in BUDGETS:
+            raise InvalidOptionError(f"unknown key {key!r}. Did you mean 'budget.{budget}'?")
+        raise InvalidOptionError(unknown_name("key", key, [*known, *(f"budget.{name}" for name in BUDGETS)]))
+
+
+def check_entry(entry: Entry) -> None:
+    """All that can be said without opening a file."""
+    from eaves.options import Options, check_suffix
+
+    with located(entry.label):
+        check_keys(entry.options)
+        plain = {key: value for key, value in entry.options.items() if not is_arrays(value)}
+        check_suffix(Path(entry.output), Options.model_validate(plain).target)
+
+
+def is_arrays(value: object) -> bool:
+    return isinstance(value, str) and value.lower().endswith(".npz")

@@ -27,7 +27,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Record:
+class LockRecord:
     source: str
     inputs: dict[str, str]
     """The hash of the source, of its external data, and of each file that an option names."""
@@ -42,11 +42,11 @@ class Record:
         return self.inputs | self.outputs
 
 
-def read_lock(tree: Tree) -> dict[str, Record]:
+def read_lock(tree: Tree) -> dict[str, LockRecord]:
     return parse_lock(tree.read(LOCK) if tree.has(LOCK) else None)
 
 
-def parse_lock(content: bytes | None) -> dict[str, Record]:
+def parse_lock(content: bytes | None) -> dict[str, LockRecord]:
     """The record of each output, by its name."""
     if content is None:
         return {}
@@ -62,14 +62,14 @@ def parse_lock(content: bytes | None) -> dict[str, Record]:
         ) from None
 
 
-def _record(name: str, figures: dict[str, Any], **fields: Any) -> Record:
-    record = Record(figures=Figures(**figures), **fields)
+def _record(name: str, figures: dict[str, Any], **fields: Any) -> LockRecord:
+    record = LockRecord(figures=Figures(**figures), **fields)
     texts = record.options, record.verification, record.inputs[record.source], record.outputs[name]
     if not all(isinstance(text, str) for text in texts) or not all(value >= 0 for value in figures.values()):
         raise ValueError(f"the record of {name} is malformed")
     return record
 
 
-def dump_lock(records: Mapping[str, Record]) -> bytes:
+def dump_lock(records: Mapping[str, LockRecord]) -> bytes:
     data = {"format": _FORMAT, "models": {name: asdict(record) for name, record in records.items()}}
     return json.dumps(data, indent=2, sort_keys=True, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

@@ -11,9 +11,9 @@ from typing import Any
 
 from eaves import InvalidOptionError
 from service.hook.config import Config, Entry, inside_project, located
-from service.hook.lock import Record
+from service.hook.lock import LockRecord
 from service.hook.trees import Tree
-from tensor_ir.spelling import unknown_name
+from tensor_ir.errors import unknown_name
 
 _FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
 
@@ -60,7 +60,7 @@ def _expanded(key: str, template: str, source: str) -> str:
     return inside_project(key, re.sub(r"\{([^{}]*)\}", value, template))
 
 
-def find_models(config: Config, tree: Tree, records: Mapping[str, Record]) -> list[Model]:
+def find_models(config: Config, tree: Tree, records: Mapping[str, LockRecord]) -> list[Model]:
     """A wildcard also matches what the hook wrote, which is no source as long as the entries cover its own source."""
     made = {
         name

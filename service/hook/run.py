@@ -5,13 +5,13 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from eaves import EavesError, InvalidOptionError, VerificationError
-from service.hook.base import Base
+from service.hook.base import BaseCommit
 from service.hook.budgets import broken
 from service.hook.build import Draft, build
-from service.hook.config import Entry
-from service.hook.lock import LOCK, Record, read_lock
+from service.hook.config import Entry, check_entry
+from service.hook.lock import LOCK, LockRecord, read_lock
 from service.hook.models import Guard, Model
-from service.hook.outcome import Outcome
+from service.hook.summary import ModelOutcome
 from service.hook.survey import Survey, why_stale
 from service.hook.trees import Index
 
@@ -20,11 +20,11 @@ Changes = dict[str, Draft | None]
 
 
 @dataclass
-class Run:
+class HookRun:
     """Judges the surveyed models, and drafts what they need. It writes only under `scratch`."""
 
     survey: Survey
-    base: Base
+    base: BaseCommit
     scratch: Path | None
     """None to check only."""
     server: str | None = None
@@ -33,7 +33,7 @@ class Run:
     def __post_init__(self) -> None:
         self.guard = Guard(self.survey.tree.folder, self.survey.sources)
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[ModelOutcome]:
         survey = self.survey
         reasons = list(map(survey.why_stale, survey.models))
         # Options that match a record were checked when it was made.
@@ -43,18 +43,18 @@ class Run:
             self.guard.check(model.output)
         return [*map(self._judge, survey.models, reasons), *map(self._orphan, survey.orphans)]
 
-    def _judge(self, model: Model, reason: str | None) -> Outcome:
+    def _judge(self, model: Model, reason: str | None) -> ModelOutcome:
         if reason is None:
-            return self._within_budget(model, Outcome(model.source, model.output, "up to date"))
+            return self._within_budget(model, ModelOutcome(model.source, model.output, "up to date"))
         if self.scratch is None:
-            return Outcome(model.source, model.output, "stale", problems=[f"{reason}; run `eaves hook run`"])
+            return ModelOutcome(model.source, model.output, "stale", problems=[f"{reason}; run `eaves hook run`"])
         try:
             draft = self._draft(model, Path(mkdtemp(dir=self.scratch)))
         except EavesError as error:
             refused = not isinstance(error, VerificationError)
-            return Outcome(model.source, model.output, "failed", problems=[str(error)], refused=refused)
+            return ModelOutcome(model.source, model.output, "failed", problems=[str(error)], refused=refused)
         self.changes[model.output] = draft
-        outcome = Outcome(model.source, model.output, "optimized", draft.record, warnings=[*draft.warnings])
+        outcome = ModelOutcome(model.source, model.output, "optimized", draft.record, warnings=[*draft.warnings])
         return self._within_budget(model, outcome)
 
     def _draft(self, model: Model, folder: Path) -> Draft:
@@ -81,26 +81,23 @@ class Run:
             return None
         return Draft(record, {name: working.folder / name for name in record.outputs})
 
-    def _within_budget(self, model: Model, outcome: Outcome) -> Outcome:
-        record: Record = outcome.record or self.survey.records[model.output]
+    def _within_budget(self, model: Model, outcome: ModelOutcome) -> ModelOutcome:
+        record: LockRecord = outcome.record or self.survey.records[model.output]
         outcome.record, outcome.base = record, self.base.figures(model.output, record)
         outcome.problems += broken(model.entry.budget, record.figures, outcome.base)
         if "growth" in model.entry.budget and self.base.missing:
             outcome.warnings.append(f"growth was not checked: {self.base.missing}")
         return outcome
 
-    def _orphan(self, output: str) -> Outcome:
+    def _orphan(self, output: str) -> ModelOutcome:
         source = self.survey.records[output].source
         if self.scratch is None:
             problem = f"{output} is in {LOCK}, but no model gives it any longer; run `eaves hook run`"
-            return Outcome(source, output, "stale", problems=[problem])
+            return ModelOutcome(source, output, "stale", problems=[problem])
         self.changes[output] = None
-        return Outcome(source, output, "removed")
+        return ModelOutcome(source, output, "removed")
 
 
 def _check_entries(entries: list[Entry]) -> None:
-    if entries:
-        from service.hook.options import check_entry
-
-        for entry in {entry.label: entry for entry in entries}.values():
-            check_entry(entry)
+    for entry in {entry.label: entry for entry in entries}.values():
+        check_entry(entry)

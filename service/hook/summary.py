@@ -1,17 +1,46 @@
-"""The outcomes as Markdown and as JUnit XML. File names and messages stay text in both."""
+"""What became of each model, and that as Markdown and as JUnit XML. File names and messages stay text in both."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from service.hook.budgets import FIGURES, Figure
-from service.hook.outcome import Outcome
+from service.hook.lock import Figures, LockRecord
+
+CHECK_FAILED = 1
+BAD_INPUT = 2
+
+
+@dataclass
+class ModelOutcome:
+    source: str
+    output: str
+    state: Literal["up to date", "optimized", "removed", "stale", "failed"]
+    record: LockRecord | None = None
+    """Only where it describes the current source."""
+    base: Figures | None = None
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    refused: bool = False
+    """Whether the problem is bad input, not a failed check."""
+
+    @property
+    def exit_code(self) -> int:
+        return BAD_INPUT if self.refused else CHECK_FAILED if self.problems else 0
+
+
+def up_to_date(outcomes: list[ModelOutcome]) -> str | None:
+    count = sum(outcome.state == "up to date" for outcome in outcomes)
+    return f"{count} {'output is' if count == 1 else 'outputs are'} up to date." if count else None
+
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _VERIFIED = {"passed": "yes", "unchecked": "**unchecked**", "skipped": "**switched off**"}
 
 
-def markdown(outcomes: Sequence[Outcome], warnings: Sequence[str]) -> bytes:
+def markdown(outcomes: Sequence[ModelOutcome], warnings: Sequence[str]) -> bytes:
     failed = sum(bool(outcome.problems) for outcome in outcomes)
     verdict = f"{failed} of {len(outcomes)} failed" if failed else f"{len(outcomes)} passed"
     lines = [f"## Eaves: {verdict}", ""]
@@ -27,7 +56,7 @@ def markdown(outcomes: Sequence[Outcome], warnings: Sequence[str]) -> bytes:
     return "\n".join(lines).rstrip().encode() + b"\n"
 
 
-def _row(outcome: Outcome) -> list[str]:
+def _row(outcome: ModelOutcome) -> list[str]:
     names = [_code(name).replace("|", "\\|") for name in (outcome.source, outcome.output)]
     if outcome.record is None:
         return [*names, f"**{outcome.state}**" if outcome.problems else outcome.state, *[""] * (len(FIGURES) + 2)]
@@ -41,7 +70,7 @@ def _row(outcome: Outcome) -> list[str]:
     ]
 
 
-def _change(figure: Figure, outcome: Outcome) -> str:
+def _change(figure: Figure, outcome: ModelOutcome) -> str:
     if outcome.base is None or outcome.record is None:
         return ""
     old, new = figure.of(outcome.base), figure.of(outcome.record.figures)
@@ -59,7 +88,7 @@ def _code(text: str) -> str:
     return f"{fence}{space}{_printable(text)}{space}{fence}"
 
 
-def junit(outcomes: Sequence[Outcome]) -> bytes:
+def junit(outcomes: Sequence[ModelOutcome]) -> bytes:
     errors = sum(outcome.refused for outcome in outcomes)
     failures = sum(bool(outcome.problems) for outcome in outcomes) - errors
     counts = {"name": "eaves", "tests": str(len(outcomes)), "failures": str(failures), "errors": str(errors)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from eaves import InvalidOptionError
 from service.hook.base import committed_records
 from service.hook.config import CONFIG_FILES, Config, Entry, no_config, parse_config, read_config
-from service.hook.lock import LOCK, Record, read_lock
+from service.hook.lock import LOCK, LockRecord, read_lock
 from service.hook.models import Model, find_models
 from service.hook.trees import Index, Tree, WorkingTree
 
@@ -15,7 +15,7 @@ from service.hook.trees import Index, Tree, WorkingTree
 @dataclass(frozen=True)
 class Survey:
     tree: Tree
-    records: dict[str, Record]
+    records: dict[str, LockRecord]
     models: list[Model]
     """Those to look at."""
     orphans: list[str]
@@ -34,7 +34,7 @@ class Survey:
         return why_stale(model, self.records.get(model.output), tree, outputs_in)
 
 
-def why_stale(model: Model, record: Record | None, tree: Tree, outputs_in: Tree) -> str | None:
+def why_stale(model: Model, record: LockRecord | None, tree: Tree, outputs_in: Tree) -> str | None:
     if record is None:
         return f"{model.output} is not in {LOCK}" if outputs_in.has(model.output) else f"{model.output} is missing"
     if record.source != model.source:
@@ -103,7 +103,7 @@ def _earlier_entries(index: Index, config: Config) -> list[Entry]:
     return []
 
 
-def _survey(config: Config, tree: Tree, records: dict[str, Record], known: Mapping[str, Record]) -> Survey:
+def _survey(config: Config, tree: Tree, records: dict[str, LockRecord], known: Mapping[str, LockRecord]) -> Survey:
     models = find_models(config, tree, known)
     sources = {*CONFIG_FILES, LOCK}
     for model in models:

@@ -9,7 +9,7 @@ from shutil import copyfileobj
 
 from eaves import InvalidInputError
 from eaves.files import refusing_unwritable, replacing
-from service.hook.lock import LOCK, Record, dump_lock, read_lock
+from service.hook.lock import LOCK, LockRecord, dump_lock, read_lock
 from service.hook.models import Guard
 from service.hook.run import Changes
 from service.hook.trees import Index, Tree, WorkingTree
@@ -99,13 +99,13 @@ def _files(changes: Changes) -> dict[str, Path]:
     return {name: path for draft in changes.values() if draft for name, path in draft.files.items()}
 
 
-def _updated(records: Mapping[str, Record], changes: Changes) -> dict[str, Record]:
+def _updated(records: Mapping[str, LockRecord], changes: Changes) -> dict[str, LockRecord]:
     kept = {name: record for name, record in records.items() if name not in changes}
     return kept | {name: draft.record for name, draft in changes.items() if draft}
 
 
 def _leftovers(
-    tree: Tree, old: Mapping[str, Record], new: Mapping[str, Record], guard: Guard
+    tree: Tree, old: Mapping[str, LockRecord], new: Mapping[str, LockRecord], guard: Guard
 ) -> tuple[list[str], list[str]]:
     """The files to delete, which are only ever what Eaves wrote, and warnings about those that stay."""
     current = {name for record in new.values() for name in record.outputs}
@@ -120,7 +120,7 @@ def _leftovers(
     return [name for name in unused if name not in edited], warnings
 
 
-def _is_edited(name: str, index: Index, tree: WorkingTree, records: Iterable[Record | None]) -> bool:
+def _is_edited(name: str, index: Index, tree: WorkingTree, records: Iterable[LockRecord | None]) -> bool:
     if not tree.has(name):
         return False
     known = {record.outputs.get(name) for record in records if record}

@@ -7,10 +7,9 @@ import structlog
 
 from eaves import InvalidOptionError
 from service.jobs.database import Database
-from service.jobs.leases import Claim, Leases
-from service.jobs.scratch import Scratch
+from service.jobs.folder import Scratch
 from service.jobs.storage import Storage
-from service.jobs.store import Store
+from service.jobs.store import Claim, JobStore, Leases
 from service.metrics import Metrics
 from service.problems import Problem
 from service.settings import Settings
@@ -26,7 +25,7 @@ class Backend:
         with needing_cluster_extra():
             self.database = Database(settings.database_url, home / "jobs.sqlite")
             self.storage = Storage(settings.storage_url or str(home))
-        self.store = Store(self.database, settings.max_queue)
+        self.store = JobStore(self.database, settings.max_queue)
         self.leases = Leases(self.database, settings.lease_seconds)
         self.metrics = Metrics()
         self.scratch = Scratch(home / "scratch")

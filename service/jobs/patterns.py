@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eaves import InvalidOptionError
-from tensor_ir.spelling import listed
+from tensor_ir.errors import listed
 
 if TYPE_CHECKING:
     from eaves.patterns import Pattern

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, delete, func, select
 
 from service.jobs.backend import Backend
 from service.jobs.store import drop_run
-from service.jobs.tables import Job, Run, birth_of
+from service.jobs.tables import JobRow, RunRow, birth_of
 
 _DOWNLOAD_SECONDS = 300
 """For this long a result is kept even if it does not fit, so that its client can fetch it."""
@@ -27,21 +27,25 @@ def sweep(backend: Backend, now: float | None = None) -> None:
 
 def _sweep_old(backend: Backend, cutoff: float) -> None:
     with backend.database.reading() as session:
-        old = list(session.scalars(select(Run.id).where(*_idle_since(cutoff))))
+        old = list(session.scalars(select(RunRow.id).where(*_idle_since(cutoff))))
     for run_id in old:
         _drop(backend, run_id, cutoff)
     # A run that is asked for again lives on, without its old jobs.
-    long_finished = select(Run.id).where(Run.finished < cutoff)
+    long_finished = select(RunRow.id).where(RunRow.finished < cutoff)
     with backend.database.writing() as session:
-        session.execute(delete(Job).where(Job.created < cutoff, Job.run_id.is_(None) | Job.run_id.in_(long_finished)))
+        session.execute(
+            delete(JobRow).where(JobRow.created < cutoff, JobRow.run_id.is_(None) | JobRow.run_id.in_(long_finished))
+        )
 
 
 def _sweep_excess(backend: Backend, cutoff: float) -> None:
     with backend.database.reading() as session:
-        excess = int(session.scalar(select(func.sum(Run.size))) or 0) - backend.settings.keep_bytes
+        excess = int(session.scalar(select(func.sum(RunRow.size))) or 0) - backend.settings.keep_bytes
         if excess <= 0:
             return
-        least_used = list(session.scalars(select(Run.id).where(*_idle_since(cutoff), Run.size > 0).order_by(Run.used)))
+        least_used = list(
+            session.scalars(select(RunRow.id).where(*_idle_since(cutoff), RunRow.size > 0).order_by(RunRow.used))
+        )
     for run_id in least_used:
         if excess > 0:
             excess -= _drop(backend, run_id, cutoff)
@@ -50,24 +54,25 @@ def _sweep_excess(backend: Backend, cutoff: float) -> None:
 def _sweep_orphans(backend: Backend, cutoff: float) -> None:
     stored = {run_id for run_id in backend.storage.run_ids() if birth_of(run_id) < cutoff}
     with backend.database.reading() as session:
-        orphans = stored - set(session.scalars(select(Run.id)))
+        orphans = stored - set(session.scalars(select(RunRow.id)))
     for run_id in orphans:
         backend.storage.remove(run_id)
 
 
 def _idle_since(cutoff: float) -> list[ColumnElement[bool]]:
-    return [Run.finished.is_not(None), Run.used < cutoff, Run.parent_id.is_(None)]
+    return [RunRow.finished.is_not(None), RunRow.used < cutoff, RunRow.parent_id.is_(None)]
 
 
 def _drop(backend: Backend, run_id: str, cutoff: float) -> int:
     """The bytes freed: none if the run has been asked for in the meantime."""
     with backend.database.writing() as session:
-        if not session.scalar(select(Run.id).where(Run.id == run_id, *_idle_since(cutoff)).with_for_update()):
+        if not session.scalar(select(RunRow.id).where(RunRow.id == run_id, *_idle_since(cutoff)).with_for_update()):
             return 0
         size = int(
-            session.scalar(select(func.sum(Run.size)).where((Run.id == run_id) | (Run.parent_id == run_id))) or 0
+            session.scalar(select(func.sum(RunRow.size)).where((RunRow.id == run_id) | (RunRow.parent_id == run_id)))
+            or 0
         )
-        jobs = list(session.scalars(select(Job.id).where(Job.run_id == run_id)))
+        jobs = list(session.scalars(select(JobRow.id).where(JobRow.run_id == run_id)))
         dropped = drop_run(session, run_id)
     for each in dropped:
         backend.storage.remove(each)

@@ -1,9 +1,15 @@
-"""Attempts: from a queued run to a finished one, on this machine's worker processes."""
+"""Attempts: from a queued run to a finished one, on this machine's worker processes.
+
+A queue holds a message for each run, and the records alone say what is to be done.
+"""
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 import structlog
 
@@ -11,11 +17,10 @@ from service.jobs import worker
 from service.jobs.backend import Backend
 from service.jobs.cache import setup_digest
 from service.jobs.folder import BUNDLE, STABLEHLO, Order, WorkFolder
-from service.jobs.leases import Claim
-from service.jobs.pool import Pool
-from service.jobs.process import InterruptError, KilledError, WorkerProcess
+from service.jobs.process import InterruptError, KilledError, WorkerPool, WorkerProcess
 from service.jobs.storage import INPUT
-from service.problems import Problem, ProblemError
+from service.jobs.store import Claim
+from service.problems import Problem, ProblemError, busy
 
 _BEAT_SECONDS = 0.25
 
@@ -25,7 +30,7 @@ _log = structlog.get_logger()
 class Runner:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.pool = Pool(backend.settings.workers)
+        self.pool = WorkerPool(backend.settings.workers)
         self._draining = threading.Event()
         self._interrupted = threading.Event()
         self._attempts: set[str] = set()
@@ -145,3 +150,52 @@ class Runner:
         finally:
             done.set()
             heart.join()
+
+
+class Queue(Protocol):
+    runner: Runner | None
+    """This process's own, if it runs jobs."""
+
+    def send(self, platform: str) -> None: ...
+
+    def length(self, platform: str) -> int: ...
+
+    def check(self) -> None:
+        """Raises `ProblemError` unless jobs can be handed on."""
+
+    def close(self) -> None: ...
+
+
+class LocalQueue:
+    """Every platform's jobs go to this machine's workers."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._runner = Runner(backend)
+        self.runner: Runner | None = self._runner
+        self._threads = ThreadPoolExecutor(backend.settings.workers, "eaves-attempt")
+        self._lengths: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def send(self, platform: str) -> None:
+        self._count(platform, 1)
+        self._threads.submit(self._receive, platform)
+
+    def length(self, platform: str) -> int:
+        return self._lengths[platform]
+
+    def check(self) -> None:
+        if not self._runner.pool.warm.is_set():
+            raise busy(503, "the workers are starting")
+
+    def close(self) -> None:
+        self._runner.interrupt()
+        self._threads.shutdown(cancel_futures=True)
+        self._runner.pool.close()
+
+    def _receive(self, platform: str) -> None:
+        self._count(platform, -1)
+        self._runner.run_next(platform)
+
+    def _count(self, platform: str, change: int) -> None:
+        with self._lock:
+            self._lengths[platform] += change

@@ -1,18 +1,26 @@
-"""Jobs as their clients see them. Whatever changes who uses a run first locks that run's row."""
+"""The records of jobs: `JobStore` for clients, and `Leases` for workers.
+
+Whatever changes who uses a run first locks that run's row. An attempt holds a lease, and every write of its own is
+void once that is lost.
+"""
 
 import re
+import secrets
 import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import ColumnElement, delete, func, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from service.jobs.database import Database
-from service.jobs.tables import ID_PATTERN, UNFINISHED, Job, Run, new_run_id
-from service.problems import busy, problem_error
+from service.jobs.tables import ID_PATTERN, UNFINISHED, JobRow, RunRow, new_run_id
+from service.problems import Problem, busy, problem_error
 
 
-class Store:
+class JobStore:
     def __init__(self, database: Database, max_queue: int) -> None:
         self._database = database
         self._max_queue = max_queue
@@ -21,12 +29,12 @@ class Store:
         with self._database.reading() as session:
             self._check_room(session)
 
-    def join(self, owner: str, key: str) -> Job | None:
+    def join(self, owner: str, key: str) -> JobRow | None:
         """A new job on the run that has this key, if there is one."""
         with self._database.writing() as session:
             return _join(session, owner, key)
 
-    def add(self, owner: str, key: str, run_id: str, platform: str) -> Job:
+    def add(self, owner: str, key: str, run_id: str, platform: str) -> JobRow:
         """A new job on a new run, unless an identical request was quicker."""
         while True:
             try:
@@ -34,20 +42,20 @@ class Store:
                     if job := _join(session, owner, key):
                         return job
                     self._check_room(session)
-                    session.add(job := Job(owner=owner, run=Run(id=run_id, key=key, platform=platform)))
+                    session.add(job := JobRow(owner=owner, run=RunRow(id=run_id, key=key, platform=platform)))
                 return job
             except IntegrityError:
                 continue  # Another replica added the key after the look for it.
 
-    def read(self, owner: str, job_id: str) -> Job:
+    def read(self, owner: str, job_id: str) -> JobRow:
         with self._database.reading() as session:
             return _owned(session, owner, job_id)
 
-    def remove(self, owner: str, job_id: str, *, cancel: bool) -> tuple[Job, list[str]]:
+    def remove(self, owner: str, job_id: str, *, cancel: bool) -> tuple[JobRow, list[str]]:
         """The job, and the runs that went with it. With `cancel`, an unfinished job stays behind as cancelled."""
         with self._database.writing() as session:
             run_id = _owned(session, owner, job_id).run_id
-            session.execute(select(Run.id).where(Run.id == run_id).with_for_update())
+            session.execute(select(RunRow.id).where(RunRow.id == run_id).with_for_update())
             session.expire_all()
             job = _owned(session, owner, job_id)
             if cancel and job.status in UNFINISHED:
@@ -55,64 +63,129 @@ class Store:
             else:
                 session.delete(job)
             session.flush()
-            unused = run_id and not session.scalar(select(Job.id).where(Job.run_id == run_id).limit(1))
+            unused = run_id and not session.scalar(select(JobRow.id).where(JobRow.run_id == run_id).limit(1))
             return job, drop_run(session, run_id) if run_id and unused else []
 
-    def export_of(self, parent_id: str) -> Run:
+    def export_of(self, parent_id: str) -> RunRow:
         """The run that makes this one's StableHLO, queued now if need be."""
         key = f"stablehlo of {parent_id}"
         with self._database.writing() as session:
-            parent = session.get(Run, parent_id, with_for_update=True)
+            parent = session.get(RunRow, parent_id, with_for_update=True)
             if parent is None:
                 raise problem_error(404, "the job has been deleted, or has expired")
             parent.used = time.time()
-            if not (run := session.scalar(select(Run).where(Run.key == key))):
-                session.add(run := Run(id=new_run_id(), key=key, parent_id=parent_id, platform=parent.platform))
+            if not (run := session.scalar(select(RunRow).where(RunRow.key == key))):
+                session.add(run := RunRow(id=new_run_id(), key=key, parent_id=parent_id, platform=parent.platform))
         return run
 
-    def run(self, run_id: str) -> Run | None:
+    def run(self, run_id: str) -> RunRow | None:
         with self._database.reading() as session:
-            return session.get(Run, run_id)
+            return session.get(RunRow, run_id)
 
     def uncache(self, run_id: str) -> None:
         with self._database.writing() as session:
-            session.execute(update(Run).where(Run.id == run_id).values(key=None))
+            session.execute(update(RunRow).where(RunRow.id == run_id).values(key=None))
 
     def unfinished_among(self, run_ids: list[str]) -> set[str]:
         with self._database.reading() as session:
-            return set(session.scalars(select(Run.id).where(Run.id.in_(run_ids), Run.status.in_(UNFINISHED))))
+            return set(session.scalars(select(RunRow.id).where(RunRow.id.in_(run_ids), RunRow.status.in_(UNFINISHED))))
 
     def counts(self) -> dict[tuple[str, str], int]:
         """The unfinished runs, by status and platform."""
-        query = select(Run.status, Run.platform, func.count()).where(Run.status.in_(UNFINISHED))
+        query = select(RunRow.status, RunRow.platform, func.count()).where(RunRow.status.in_(UNFINISHED))
         with self._database.reading() as session:
-            rows = session.execute(query.group_by(Run.status, Run.platform))
+            rows = session.execute(query.group_by(RunRow.status, RunRow.platform))
             return {(status, platform): count for status, platform, count in rows}
 
     def _check_room(self, session: Session) -> None:
-        if (session.scalar(select(func.count()).where(Run.status == "queued")) or 0) >= self._max_queue:
+        if (session.scalar(select(func.count()).where(RunRow.status == "queued")) or 0) >= self._max_queue:
             raise busy(429, f"{self._max_queue:,} jobs are waiting, the limit in EAVES_MAX_QUEUE")
 
 
 def drop_run(session: Session, run_id: str) -> list[str]:
     """Delete a locked run, with its jobs and its exports. Gives the runs whose files can go."""
-    session.execute(delete(Job).where(Job.run_id == run_id))
-    exports = list(session.scalars(delete(Run).where(Run.parent_id == run_id).returning(Run.id)))
-    session.execute(delete(Run).where(Run.id == run_id))
+    session.execute(delete(JobRow).where(JobRow.run_id == run_id))
+    exports = list(session.scalars(delete(RunRow).where(RunRow.parent_id == run_id).returning(RunRow.id)))
+    session.execute(delete(RunRow).where(RunRow.id == run_id))
     return [run_id, *exports]
 
 
-def _join(session: Session, owner: str, key: str) -> Job | None:
-    run = session.scalar(select(Run).where(Run.key == key).with_for_update())
+def _join(session: Session, owner: str, key: str) -> JobRow | None:
+    run = session.scalar(select(RunRow).where(RunRow.key == key).with_for_update())
     if run is None:
         return None
     run.used = time.time()
-    session.add(job := Job(owner=owner, run=run, cached=True))
+    session.add(job := JobRow(owner=owner, run=run, cached=True))
     return job
 
 
-def _owned(session: Session, owner: str, job_id: str) -> Job:
-    job = session.get(Job, job_id) if re.fullmatch(ID_PATTERN, job_id) else None
+def _owned(session: Session, owner: str, job_id: str) -> JobRow:
+    job = session.get(JobRow, job_id) if re.fullmatch(ID_PATTERN, job_id) else None
     if job is None or job.owner != owner:
         raise problem_error(404, f"there is no job {job_id!r:.80}: it may have been deleted, or have expired")
     return job
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: RunRow
+    attempt: str
+    job_ids: list[str]
+
+
+class Leases:
+    def __init__(self, database: Database, seconds: float) -> None:
+        self._database = database
+        self._seconds = seconds
+
+    def claim(self, platform: str, holder: str) -> Claim | None:
+        """Start an attempt on the run that has waited longest."""
+        waiting = select(RunRow).where(RunRow.status == "queued", RunRow.platform == platform).order_by(RunRow.created)
+        with self._database.writing() as session:
+            run = session.scalar(waiting.limit(1).with_for_update(skip_locked=True))
+            if run is None:
+                return None
+            run.status, run.stage, run.lease_ends = "running", "start", time.time() + self._seconds
+            run.attempt, run.attempts = f"{holder}-{secrets.token_hex(4)}", run.attempts + 1
+            return _claim_on(session, run)
+
+    def renew(self, claim: Claim, stage: str) -> bool:
+        return self._change(claim, stage=stage, lease_ends=time.time() + self._seconds)
+
+    def succeed(self, claim: Claim, artifacts: list[str], size: int, *, reusable: bool) -> bool:
+        key = RunRow.key if reusable else None
+        return self._finish(claim, status="succeeded", artifacts=artifacts, size=size, key=key)
+
+    def fail(self, claim: Claim, problem: Problem) -> bool:
+        return self._finish(claim, status="failed", error=problem.model_dump_json(), key=None)
+
+    def give_back(self, claim: Claim) -> bool:
+        """Queue the run again, through no fault of its own."""
+        return self._change(claim, status="queued", stage=None, attempts=RunRow.attempts - 1)
+
+    def retry(self, claim: Claim) -> bool:
+        return self._change(claim, status="queued", stage=None)
+
+    def abandoned(self, dead_holders: Collection[str]) -> list[Claim]:
+        """The attempts whose lease has run out, or whose process is known to be gone."""
+        gone: ColumnElement[bool] = RunRow.lease_ends < time.time()
+        for holder in dead_holders:
+            gone |= RunRow.attempt.startswith(f"{holder}-")
+        with self._database.reading() as session:
+            return [
+                _claim_on(session, run)
+                for run in session.scalars(select(RunRow).where(RunRow.status == "running", gone)).all()
+            ]
+
+    def _finish(self, claim: Claim, **values: Any) -> bool:
+        return self._change(claim, stage=None, finished=time.time(), used=time.time(), **values)
+
+    def _change(self, claim: Claim, **values: Any) -> bool:
+        held = RunRow.id == claim.run.id, RunRow.status == "running", RunRow.attempt == claim.attempt
+        with self._database.writing() as session:
+            return session.scalar(update(RunRow).where(*held).values(**values).returning(RunRow.id)) is not None
+
+
+def _claim_on(session: Session, run: RunRow) -> Claim:
+    jobs = session.scalars(select(JobRow.id).where(JobRow.run_id == (run.parent_id or run.id)))
+    return Claim(run, str(run.attempt), list(jobs))

@@ -24,11 +24,11 @@ def birth_of(run_id: str) -> int:
     return int(run_id[:10], 16)
 
 
-class Base(DeclarativeBase):
+class Table(DeclarativeBase):
     pass
 
 
-class Run(Base):
+class RunRow(Table):
     """A piece of work and its files. Identical jobs share one, and it goes when the last of them does."""
 
     __tablename__ = "runs"
@@ -59,7 +59,7 @@ class Run(Base):
         return Problem.model_validate_json(self.error) if self.error else None
 
 
-class Job(Base):
+class JobRow(Table):
     """One accepted request."""
 
     __tablename__ = "jobs"
@@ -71,7 +71,7 @@ class Job(Base):
     cached: Mapped[bool] = mapped_column(default=False)
     created: Mapped[float] = mapped_column(Double, default=time.time, index=True)
 
-    run: Mapped[Run | None] = relationship(lazy="joined")
+    run: Mapped[RunRow | None] = relationship(lazy="joined")
 
     @property
     def status(self) -> Status:

@@ -5,9 +5,9 @@ from pathlib import Path, PurePosixPath
 
 from eaves import InvalidModelError
 from eaves.arrays import ZIP_FAULTS
-from eaves.formats.detect import MODEL_SUFFIXES
+from eaves.frontends.detect import MODEL_SUFFIXES
 from service.problems import is_disk_full, problem_error
-from tensor_ir.spelling import listed
+from tensor_ir.errors import listed
 
 MAX_FILES = 100_000
 

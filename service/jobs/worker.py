@@ -13,7 +13,7 @@ from typing import Any
 
 import eaves
 from eaves.arrays import ZIP_FAULTS, read_arrays
-from eaves.formats.detect import refuse_pytorch
+from eaves.frontends.detect import refuse_pytorch
 from service.jobs.folder import (
     ARRAY_OPTIONS,
     BUNDLE,

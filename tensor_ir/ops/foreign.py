@@ -11,7 +11,7 @@ class Foreign(Op):
     """An op that goes to XLA as it came. It is pure, so equal ones are merged and unused ones dropped.
 
     `module` is a StableHLO portable artifact, whose `main` takes `operands` and gives `type`. It may come from a
-    stranger: `lowering.foreign.admit` checks it before anything is compiled.
+    stranger: `lowering.stablehlo.foreign.admit` checks it before anything is compiled.
     """
 
     arity = None

@@ -7,7 +7,7 @@ import pytest
 
 from tensor_ir.errors import UnsupportedModelError
 from tests.conformance.node_tests import all_cases, mismatch, outcome
-from tests.eaves.formats.onnx.reading import evaluated, read
+from tests.eaves.frontends.onnx.reading import evaluated, read
 
 
 def sample(one_in):

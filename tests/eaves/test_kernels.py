@@ -244,7 +244,7 @@ def test_the_usual_recurrent_layers_take_all_their_steps_in_a_kernel(op, gates, 
     declared = ", ".join(f"float[{'?,' * (name == 'y')}?,?,?] {name}" for name in outputs)
     model = parse(
         f"""(float[t,3,10] x, float[2,3,20] first) => ({declared}) {{
-            {", ".join(outputs)} = {op}<hidden_size = 20, direction = "bidirectional"{attributes}>(x, w, r, b, "", first)
+            {", ".join(outputs)} = {op}<hidden_size=20, direction="bidirectional"{attributes}>(x, w, r, b, "", first)
         }}""",
         w=normal(2, gates * 20, 10) / 3,
         r=normal(2, gates * 20, 20, seed=1) / 4,

@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pytest
 
-from egraph.facts import Facts
+from egraph.core.facts import Facts
+from egraph.core.saturate import saturate
 from egraph.rules import RULES
 from egraph.rules.blocks import slice_blocks
-from egraph.saturate import saturate
 from tensor_ir import build
 from tensor_ir.evaluate import run
 from tensor_ir.graph import Graph, Node

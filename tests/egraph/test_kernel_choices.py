@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from egraph.core.sketch import Sketch
+from egraph.cost.estimate import estimate, weight_bytes
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.estimate import estimate, weight_bytes
 from egraph.rules import select_rules
 from egraph.search import FREE_WEIGHT_BYTES, search
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call, matmul, mul, transpose
 from tensor_ir.evaluate import evaluate

@@ -5,9 +5,9 @@ import string
 import numpy as np
 import pytest
 
+from egraph.core.saturate import saturate
+from egraph.core.sketch import Sketch
 from egraph.rules import RULES, select_rules
-from egraph.saturate import saturate
-from egraph.sketch import Sketch
 from tensor_ir.binding import bind
 from tensor_ir.dims import symbol
 from tensor_ir.errors import InvalidOptionError

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir
 
 from eaves import Options
-from eaves.onnx_runtime import CannotRunError, Session
+from eaves.frontends.onnx_runtime import CannotRunError, Session
 from eaves.pipeline import Job
 from tests.fuzz.draft import FLOAT16, FLOAT32, FLOAT64
 from tests.fuzz.graphs import PACK, Case, random_case

@@ -18,7 +18,7 @@ import onnx
 from starlette.exceptions import HTTPException
 
 import eaves
-from eaves.verification import ladder
+from eaves.verify import verifier
 from service.jobs.unpack import unpack_model
 from tensor_ir.ops.control import While
 from tests.conformance.node_tests import all_cases
@@ -145,7 +145,7 @@ def main():
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     faulthandler.enable()
-    ladder.LOOP_SECONDS = 1
+    verifier.LOOP_SECONDS = 1
     counts = Counter()
     for seed in range(arguments.first, arguments.stop):
         print(f"seed {seed}", end=": ", flush=True)  # First, so that a crash names it.

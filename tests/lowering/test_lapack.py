@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from jax.lax import linalg
 
-from lowering.custom_calls import call_target, check_platform
-from lowering.modules import nested_ops, parse
+from lowering.stablehlo.custom_calls import call_target, check_platform
+from lowering.stablehlo.modules import nested_ops, parse
 from tensor_ir.errors import InvalidModelError
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eaves
-from lowering.program import Program
+from lowering.runtime.program import Program
 from tensor_ir import build
 from tensor_ir.errors import TypeRuleError
 from tensor_ir.evaluate import evaluate

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from lowering.elementwise import JAX_FUNCTIONS
-from lowering.primitives import LOWERINGS
-from lowering.program import Program
+from lowering.runtime.program import Program
+from lowering.to_jax.elementwise import JAX_FUNCTIONS
+from lowering.to_jax.primitives import LOWERINGS
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.evaluate import evaluate

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from lowering.compile import compile_graph
-from lowering.program import Program
+from lowering.runtime.program import Program
+from lowering.to_jax.compile import compile_graph
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.errors import InvalidInputError
@@ -105,7 +105,7 @@ def counting(compiled):
 
 
 def test_each_shape_compiles_once_and_the_stalest_is_dropped(monkeypatch):
-    monkeypatch.setattr("lowering.program.MAX_CACHED_SHAPES", 2)
+    monkeypatch.setattr("lowering.runtime.program.MAX_CACHED_SHAPES", 2)
     program = Program(adder(N), counting(compiled := []))
     for size in (1, 0, 1, 2, 1, 0):
         assert program({"x": ones(size), "bias": ones(size)})["y"].tolist() == [2] * size

@@ -5,9 +5,9 @@ from jax._src.interpreters import mlir
 from jax.extend.mlir import deserialize_portable_artifact
 from jaxlib import xla_client
 
-from eaves.formats.onnx.load import load_onnx
-from eaves.formats.onnx.reader import read_onnx
-from lowering.stablehlo import export_graph, self_contained
+from eaves.frontends.onnx.load import load_onnx
+from eaves.frontends.onnx.reader import read_onnx
+from lowering.to_jax.export import export_graph, self_contained
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.errors import UnsupportedModelError

@@ -2,9 +2,8 @@
 
 import pytest
 
-from lowering.compile import compile_graph
 from lowering.devices import ON_CPU
-from lowering.xla_options import xla_options
+from lowering.to_jax.compile import compile_graph, xla_options
 from tensor_ir import build
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.control import Store

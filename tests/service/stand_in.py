@@ -14,7 +14,7 @@ from eaves import InvalidModelError, InvalidOptionError
 from service.jobs import worker
 from service.jobs.folder import Order
 
-PLACES = ("service.jobs.pool.worker", "service.jobs.runner.worker")
+PLACES = ("service.jobs.process.worker", "service.jobs.runner.worker")
 
 Task, Failure, perform = worker.Task, worker.Failure, worker.perform
 

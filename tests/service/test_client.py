@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import eaves
-from eaves.client_files import with_data_in
-from eaves.onnx_runtime import Session
+from eaves.client import with_data_in
+from eaves.frontends.onnx_runtime import Session
 from tests.service.helpers import stand_in_of, start
 
 
@@ -81,4 +81,4 @@ def test_a_full_queue_is_waited_out_and_ctrl_c_cancels(serve, stand_in, tmp_path
     with pytest.raises(KeyboardInterrupt):
         eaves.Client(str(server.base_url)).optimize(model)
     assert pauses[0] == 5
-    assert server.server.desk.store.counts() == {("running", "cpu"): 1}
+    assert server.server.manager.store.counts() == {("running", "cpu"): 1}

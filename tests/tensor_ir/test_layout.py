@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from eaves.layouts.arrays import convert_array
+from eaves.frontends.layouts import convert_array
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.evaluate import evaluate

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egraph.facts import Facts
-from egraph.rule import Stage
+from egraph.core.facts import Facts
+from egraph.core.rule import Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY
 from egraph.rules.shapes import permute
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention

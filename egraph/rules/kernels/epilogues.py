@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from egraph.core.sketch import Sketch
 from egraph.rules.constants import is_about, is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY
 from egraph.rules.kernels.matmul import times_matrix
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import add, call, mul
 from tensor_ir.dims import is_static

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from egraph.rule import Stage
+from egraph.core.rule import Stage
+from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import kernel_matrix
 from egraph.rules.constants import elements, is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY, Matmul, with_channels_last
 from egraph.rules.shapes import wide_axes
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.build import constant, convert, mul, sub
 from tensor_ir.dims import is_static, product, static

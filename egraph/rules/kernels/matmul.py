@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from egraph.facts import Facts
+from egraph.core.facts import Facts
+from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import is_plain, kernel_matrix
 from egraph.rules.kernels.family import FAMILY, Matmul
 from egraph.rules.winograd import suits_winograd, transformed_kernel
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.dims import is_static, static
 from tensor_ir.graph import Node

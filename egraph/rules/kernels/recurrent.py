@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from egraph.core.sketch import Sketch
 from egraph.rules.kernels.family import FAMILY
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Node

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from egraph.core.sketch import Sketch
 from egraph.rules.kernels.family import FAMILY, with_channels_last
 from egraph.rules.shapes import inverse, permute
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.dims import at_most, is_static, product, static
 from tensor_ir.fold import compact_weight

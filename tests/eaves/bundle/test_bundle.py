@@ -13,7 +13,7 @@ import safetensors.numpy
 import eaves
 from eaves.bundle import cache
 from eaves.bundle.write import write_bundle
-from eaves.devices.artifact import XlaArtifact
+from eaves.targets.xla.artifact import XlaArtifact
 from tensor_ir import build
 from tensor_ir.graph import Graph
 from tensor_ir.weights import SMALL_ELEMENTS

@@ -9,12 +9,12 @@ import pytest
 import eaves
 from eaves.report import Timing
 from eaves.tuning import calibration, contest, probes, store
-from eaves.tuning.fit import Sample, fit, log_errors
+from eaves.tuning.fit import TimedGraph, fit, log_errors
 from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.stopwatch import Stopwatch
+from egraph.cost.estimate import estimate
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.estimate import estimate
 from lowering.kernels.ffi import kernels_are_loaded
 from tensor_ir.ops.window import Conv
 
@@ -48,7 +48,7 @@ def test_a_fit_finds_the_device_behind_the_times():
     device = Roofline(CPU.model_copy(update={"flops_per_second": peaks}))
     sizes = [(1, 512, 2048), (200, 64, 384), (512, 512, 512), (1024, 1024, 512), (2048, 768, 2048)]
     graphs = [probes.as_graph(form) for each in sizes for form in probes.product(*each).values()]
-    samples = [Sample(graph, estimate(graph, device).seconds) for graph in graphs]
+    samples = [TimedGraph(graph, estimate(graph, device).seconds) for graph in graphs]
     fitted = fit(CPU, samples)
     assert abs(log_errors(fitted, samples)).max() < 0.1 < abs(log_errors(CPU, samples)).max()
     assert fitted.flops_per_second.pool == CPU.flops_per_second.pool
@@ -57,7 +57,7 @@ def test_a_fit_finds_the_device_behind_the_times():
 def test_a_fit_finds_the_speed_of_the_kernels():
     device = Roofline(CPU.model_copy(update={"kernels": CPU.kernels.model_copy(update={"matmul_flops": 4e11})}))
     graphs = [probes.as_graph(probe()["only"]) for probe in KERNEL_PROBES[:19]]
-    samples = [Sample(graph, estimate(graph, device).seconds) for graph in graphs]
+    samples = [TimedGraph(graph, estimate(graph, device).seconds) for graph in graphs]
     fitted = fit(CPU, samples)
     assert abs(log_errors(fitted, samples)).max() < 0.1 < abs(log_errors(CPU, samples)).max()
     assert fitted.flops_per_second == CPU.flops_per_second

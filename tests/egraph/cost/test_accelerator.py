@@ -5,14 +5,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from egraph.core.sketch import Sketch
 from egraph.cost.accelerator import Accelerator
 from egraph.cost.accelerator_profile import builtin_accelerators, load_accelerator
+from egraph.cost.estimate import estimate
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.estimate import estimate
 from egraph.rules import RULES
 from egraph.search import search
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.ops.window import Sweep
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from egraph.core.sketch import Sketch
+from egraph.cost.estimate import estimate
 from egraph.cost.model import Operand
 from egraph.cost.onnx_matmul import NODE_SECONDS, MatMulPlan, plan_matmul
 from egraph.cost.onnx_runtime import OnnxRuntimeCosts
-from egraph.estimate import estimate
-from egraph.sketch import Sketch
 from tensor_ir import build
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.ops.composite import LayerNorm

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from egraph.extract import Problem, extract
+from egraph.extract import ExtractionProblem, extract
 
 
 def problem_of(nodes, roots):
     """`nodes` holds (class, children, cost)."""
     owners, children, costs = zip(*nodes, strict=True)
-    return Problem(owners, children, costs, tuple(roots))
+    return ExtractionProblem(owners, children, costs, tuple(roots))
 
 
 def random_problem(seed):

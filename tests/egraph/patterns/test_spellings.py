@@ -2,10 +2,10 @@
 
 import pytest
 
+from egraph.core.rule import Stage
+from egraph.core.saturate import saturate
 from egraph.patterns.spellings import FAMILY, reopening
-from egraph.rule import Stage
 from egraph.rules import RULES
-from egraph.saturate import saturate
 from tests.egraph.test_rules import changes, check_classes, sketch_graph
 
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import pytest
 
-from lowering.devices import Settings
+from lowering.devices import CompileSettings
 from lowering.kernels.calls import kernel_call
 from lowering.kernels.ffi import call_kernel, kernels_are_loaded
 from lowering.kernels.library import find_library
-from lowering.program import Program
+from lowering.runtime.program import Program
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.graph import Graph, Node
@@ -40,7 +40,7 @@ def program_of(chosen, threads=None):
     """One program for all the cases, and a function that gives their results."""
     values = {node: array for case in chosen for node, array in case.values.items()}
     graph = Graph(tuple(values), tuple(case.node for case in chosen), tuple(case.name for case in chosen))
-    program = Program(graph, settings=Settings(threads=threads))
+    program = Program(graph, settings=CompileSettings(threads=threads))
     return program, lambda: list(program(dict(zip(program.inputs, values.values(), strict=True))).values())
 
 

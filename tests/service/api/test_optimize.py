@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from tests.service.helpers import problem, stored_files
 
 

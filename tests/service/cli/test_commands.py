@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from eaves.options import TARGETS
 from eaves.units import scaled
 from service.cli.main import app

@@ -60,7 +60,7 @@ def test_a_job_finishes_once_though_one_of_two_real_workers_is_killed(cluster, s
     assert first.get("/readyz").status_code == 200
     first.delete(job)
     second.delete(f"/jobs/{again['id']}")
-    assert first.server.desk.backend.storage.run_ids() == []
+    assert first.server.manager.backend.storage.run_ids() == []
 
 
 def test_queues_replicas_and_a_lost_message(cluster, serve, worker, tmp_path):

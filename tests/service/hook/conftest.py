@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import eaves
-from eaves.onnx_runtime import Session
+from eaves.frontends.onnx_runtime import Session
 from service.cli.main import app
 
 CONFIG = '[[models]]\npath = "models/*.onnx"\ntarget = "onnx"\noutput = "optimized/{stem}.onnx"\n'

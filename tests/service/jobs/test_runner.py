@@ -55,7 +55,7 @@ def test_a_killed_worker_costs_its_job_one_attempt(serve, tmp_path):
 def test_workers_that_are_killed_as_they_start_cost_no_job_an_attempt(serve, tmp_path, monkeypatch):
     (faults := tmp_path / "faults").mkdir()
     monkeypatch.setenv("STAND_IN_FAULTS", str(faults))
-    monkeypatch.setattr("service.jobs.pool._STARTS", 1)
+    monkeypatch.setattr("service.jobs.process._STARTS", 1)
     client = serve(max_attempts=1)
     pid = made_by(client, "one")
     (faults / "first").touch()

@@ -1,6 +1,5 @@
 """The records and their files, without a server."""
 
-import json
 import shutil
 import sqlite3
 import time
@@ -13,15 +12,13 @@ from alembic.migration import MigrationContext
 
 from eaves import InvalidOptionError
 from service.jobs.backend import Backend
-from service.jobs.legacy import import_old_jobs
 from service.jobs.retention import sweep
-from service.jobs.tables import Base, new_run_id
+from service.jobs.tables import Table, new_run_id
 from service.problems import Problem, ProblemError
 from service.settings import Settings
 from tests.service.helpers import finished, problem
 
 FIXTURES = Path(__file__).parents[2] / "data/jobs"
-RECORD = json.loads((FIXTURES / "job_v1.json").read_text())
 HOUR = 3600
 FOR_EVER = 1e9
 """Hours to keep the jobs of a released store, whose dates are fixed."""
@@ -31,13 +28,6 @@ FOR_EVER = 1e9
 def backend_with(tmp_path):
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(closing(Backend(Settings(data_dir=tmp_path, **settings))))
-
-
-def plant_old(data_dir, **changes):
-    record = RECORD | changes
-    (folder := data_dir / "jobs" / record["id"]).mkdir(parents=True)
-    (folder / "job.json").write_text(json.dumps(record))
-    return folder
 
 
 def put(backend, run_id, part, size):
@@ -60,39 +50,6 @@ def exists(backend, job):
         return False
 
 
-def test_version_1_of_the_store_is_imported(serve, stand_in, tmp_path):
-    data = tmp_path / "data"
-    plant_old(data)
-    plant_old(data, id="1" * 32, status="running", error=None)
-    plant_old(data, id="2" * 32, status="cancelled", error=None)
-    done = plant_old(data, id="3" * 32, status="succeeded", error=None, artifacts=["model.eaves", "model.mlirbc"])
-    (done / "artifacts").mkdir()
-    (done / "artifacts/model.eaves").write_text("bundle")
-    unknown = plant_old(data, id="4" * 32, version=7)
-
-    client = serve(keep_hours=FOR_EVER)
-    job = client.get(f"/jobs/{RECORD['id']}").json()
-    assert (job["status"], job["error"]["detail"], job["created"]) == (
-        "failed",
-        "model.onnx is empty",
-        RECORD["created"],
-    )
-    assert client.get(f"/jobs/{'1' * 32}").json()["error"]["status"] == 503
-    assert client.get(f"/jobs/{'2' * 32}").json()["status"] == "cancelled"
-    urls = client.get(f"/jobs/{'3' * 32}").json()["artifacts"]
-    assert [client.get(url).text for url in urls.values()] == ["bundle", "MLbundle"]
-    assert list((data / "jobs").iterdir()) == [unknown]
-
-
-def test_an_import_that_was_cut_short_is_taken_up_again(backend_with, tmp_path):
-    backend = backend_with()
-    for _ in range(2):
-        folder = plant_old(tmp_path)
-        import_old_jobs(backend)
-    assert not folder.exists()
-    assert backend.store.read("", RECORD["id"]).status == "failed"
-
-
 def test_version_2_of_the_store_opens(serve, stand_in, tmp_path):
     home = shutil.copytree(FIXTURES / "store_v2", tmp_path / "data/service")
     with closing(sqlite3.connect(home / "jobs.sqlite")) as database:
@@ -108,7 +65,7 @@ def test_version_2_of_the_store_opens(serve, stand_in, tmp_path):
 
 def test_the_migrations_make_the_tables_that_the_code_uses(backend_with):
     with backend_with().database.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
 
 
 def test_a_newer_store_is_refused(backend_with):

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 import eaves
-from tests.eaves.html_report.subjects import HOSTILE, hostile_model
 from tests.eaves.models import assert_matches, layer, normal, parse, reference
+from tests.eaves.reporting.subjects import HOSTILE, hostile_model
 
 _DROP = """files => {
     const dataTransfer = new DataTransfer();

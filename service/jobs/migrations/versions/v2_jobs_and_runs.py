@@ -1,4 +1,4 @@
-"""The first tables. Version 1 of the store was a JSON file for each job, which service/jobs/legacy.py imports."""
+"""The tables of version 2, the first released store."""
 
 import sqlalchemy as sa
 from alembic import op

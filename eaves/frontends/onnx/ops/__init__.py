@@ -1,0 +1,45 @@
+"""The converters, a file per family of ops. Each registers itself when its module is imported."""
+
+from eaves.frontends.onnx.ops import (
+    casts,
+    control,
+    draws,
+    elementwise,
+    indexing,
+    norms,
+    pools,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+    slicing,
+    windows,
+)
+from eaves.frontends.onnx.scope import CONVERTERS
+
+__all__ = [
+    "CONVERTERS",
+    "casts",
+    "control",
+    "draws",
+    "elementwise",
+    "indexing",
+    "norms",
+    "pools",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "resize",
+    "sampling",
+    "sequences",
+    "shapes",
+    "signal",
+    "slicing",
+    "windows",
+]

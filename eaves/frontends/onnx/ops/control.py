@@ -1,0 +1,162 @@
+"""If, Loop and Scan."""
+
+import onnx_ir as ir
+
+from eaves.frontends.onnx.ops.common import flip, move_axis, scalar, stack
+from eaves.frontends.onnx.ops.loops import Loop, pick
+from eaves.frontends.onnx.region import Region
+from eaves.frontends.onnx.scope import Call, CannotConvertError, Scope, converts, normal_axis, require_tensors
+from tensor_ir import build
+from tensor_ir.dims import is_static, maximum
+from tensor_ir.errors import InvalidModelError
+from tensor_ir.fold import compact_weight, constant_value
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import require
+from tensor_ir.ops.control import If
+from tensor_ir.types import BOOL
+
+
+def taken_branch(call: Call) -> ir.Graph | None:
+    """The branch of an If whose condition is a constant."""
+    if compact_weight(call[0]) is None:
+        return None
+    branch: ir.Graph = call.attr("then_branch" if call.number(0) else "else_branch")
+    return branch
+
+
+@converts("If")
+def _if(call: Call) -> list[Node]:
+    if (branch := taken_branch(call)) is not None:
+        return call.scope.inner().read(branch, [])
+    region = Region()
+    try:
+        yes, no = (call.scope.inner(region).read(call.attr(name), []) for name in ("then_branch", "else_branch"))
+    except InvalidModelError as error:
+        raise CannotConvertError(f"one branch cannot run at these shapes: {error}", call[0]) from error
+    require(len(yes) == len(no), "its branches give {} and {} values", len(yes), len(no))
+    require_tensors([*yes, *no])
+    for a, b in zip(yes, no, strict=True):
+        if a.type != b.type:
+            raise CannotConvertError(f"one branch gives {a.type} and the other {b.type}", call[0])
+    op = If(bodies=(region.body([], yes), region.body([], no)), captures=len(region.captured))
+    return build.results(Node(op, [build.reshape(call[0], ()), *region.captured]))
+
+
+def _flag_value(flag: Node) -> bool | None:
+    return None if (value := constant_value(flag)) is None else bool(value)
+
+
+def _turn_of(call: Call, scope: Scope, turn: Node, state: list[Node]) -> list[Node]:
+    """Read a Loop's body. The state starts with the flag, a scalar whatever rank the body declares."""
+    body = call.attr("body")
+    require(len(body.inputs) == len(state) + 1 <= len(body.outputs) + 1, "its body does not fit its inputs")
+    own = [
+        build.reshape(x, (1,) * len(value.shape or ()))
+        for x, value in zip((turn, state[0]), body.inputs[:2], strict=True)
+    ]
+    flag, *rest = scope.read(body, [*own, *state[1:]])
+    require(flag.dtype == BOOL, "its body's condition is {}", flag.type)
+    return [build.reshape(flag, ()), *rest]
+
+
+@converts("Loop", tensors_only=False)
+def _loop(call: Call) -> list[Node]:
+    flag = build.reshape(call[1], ()) if call.optional(1) else build.constant(True)
+    state = [flag, *(call[position] for position in range(2, len(call.inputs)))]
+    try:
+        return _rolled(call, state)[1:]
+    except CannotConvertError:
+        if (results := _unrolled(call, state)) is None:
+            raise
+        return results[1:]
+
+
+def _source(flag: Node) -> Node:
+    while flag.op.kind == "reshape":
+        flag = flag.inputs[0]
+    return flag
+
+
+def _rolled(call: Call, state: list[Node]) -> list[Node]:
+    loop = Loop(state, lambda region, turn, now: _turn_of(call, call.scope.inner(region), turn, now))
+    test, limit = loop.state[0], call.optional(0)
+    if limit is None:
+        return loop.run_while(test)
+    never_stops_early = _flag_value(state[0]) and (_source(loop.after[0]) is test or _flag_value(loop.after[0]))
+    if never_stops_early and loop.items:
+        return loop.run_for(maximum(call.dim(0), 0))
+    below = build.call("lt", loop.turn, loop.region.capture(build.reshape(limit, ())))
+    return loop.run_while(build.call("and", test, below))
+
+
+def _unrolled(call: Call, state: list[Node]) -> list[Node] | None:
+    """A copy of the body for each turn, in which shapes may change. The number of turns must be a constant."""
+    if call.optional(0) and compact_weight(call[0]) is None:
+        return None
+    limit, context = call.number(0) if call.optional(0) else float("inf"), call.scope.context
+    cost, items = 1 + sum(1 for _ in call.attr("body").all_nodes()), list[list[Node]]()
+    try:
+        while len(items) < limit and (running := _flag_value(state[0])) is not False:
+            context.unrolling_left -= cost
+            if running is None or context.unrolling_left < 0:
+                return None
+            outputs = _turn_of(call, call.scope.inner(), scalar(len(items)), state)
+            state = outputs[: len(state)]
+            items.append(outputs[len(state) :])
+    except CannotConvertError:
+        return None
+    if not items and len(call.node.outputs) >= len(state):
+        return None
+    return [*state, *(stack(kind, 0) for kind in zip(*items, strict=True))]
+
+
+def _scan_first_axes(call: Call, scope: Scope, state: list[Node], rows: list[Node]) -> list[Node]:
+    lengths = [row.shape[0] for row in rows]
+    require(len(set(lengths)) == 1 or not is_static(lengths), "its inputs have the lengths {}", lengths)
+    body = call.attr("body")
+    require(len(body.outputs) >= len(state), "its body does not fit its inputs")
+
+    def step(region: Region, turn: Node, now: list[Node]) -> list[Node]:
+        return scope.inner(region).read(body, [*now, *(pick(region.capture(row), 0, turn) for row in rows)])
+
+    return Loop(state, step).run_for(lengths[0])
+
+
+def _per_item(call: Call, name: str, count: int) -> list[int]:
+    values = list(call.attr(name) or [0] * count)
+    require(len(values) == count, "its attribute {!r} needs {} values", name, count)
+    return values
+
+
+@converts("Scan")
+def _scan(call: Call) -> list[Node]:
+    count, operands = call.attr("num_scan_inputs"), call.operands
+    require(0 < count <= len(operands), "it cannot scan {} of its inputs", count)
+    if call.opset < 9:
+        return _batched_scan(call, count)
+    state, rows = operands[:-count], []
+    settings = (_per_item(call, f"scan_input_{name}", count) for name in ("axes", "directions"))
+    for x, axis, backwards in zip(operands[-count:], *settings, strict=True):
+        row = move_axis(x, normal_axis(axis, x.rank), 0)
+        rows.append(flip(row, 0) if backwards else row)
+    results = _scan_first_axes(call, call.scope, state, rows)
+    results, stacks = results[: len(state)], results[len(state) :]
+    settings = (_per_item(call, f"scan_output_{name}", len(stacks)) for name in ("axes", "directions"))
+    for x, axis, backwards in zip(stacks, *settings, strict=True):
+        results.append(move_axis(flip(x, 0) if backwards else x, 0, normal_axis(axis, x.rank)))
+    return results
+
+
+def _batched_scan(call: Call, count: int) -> list[Node]:
+    """Opset 8 gives every input and output a leading batch axis."""
+    if call.optional(0):
+        raise CannotConvertError("it has sequence lengths; convert the model to opset 9 or later")
+    require(all(x.rank > 1 for x in call.operands[-count:]), "its scanned inputs need a batch axis")
+
+    def sample(region: Region, turn: Node, _: list[Node]) -> list[Node]:
+        operands = [pick(region.capture(x), 0, turn) for x in call.operands]
+        pairs = zip(operands[-count:], _per_item(call, "directions", count), strict=True)
+        rows = [flip(x, 0) if backwards else x for x, backwards in pairs]
+        return _scan_first_axes(call, call.scope.inner(region), operands[:-count], rows)
+
+    return Loop([], sample).run_for(call.operands[-1].shape[0])

@@ -1,0 +1,104 @@
+"""Sequences and optional values whose layout is known while reading. They dissolve into their tensors."""
+
+import itertools
+
+from eaves.frontends.onnx.ops.common import scalar, stack
+from eaves.frontends.onnx.region import Items
+from eaves.frontends.onnx.scope import Call, CannotConvertError, converts, fixed, normal_axis, require_tensors
+from tensor_ir import build
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import require
+from tensor_ir.types import OpaqueType
+
+_SEQUENCE = Items(OpaqueType("sequence"))
+_NOTHING = Items(OpaqueType("empty optional"))
+_MAX_ITEMS = 10_000
+
+
+def _holder(call: Call, op: Items, items: list[Node]) -> Node:
+    if call.scope.context.portable:
+        raise CannotConvertError("a sequence passes through")
+    return Node(op, items)
+
+
+def _items(call: Call, position: int = 0) -> list[Node]:
+    if call[position].op != _SEQUENCE:
+        raise CannotConvertError(f"it takes a {call[position].type} that is known only at run time")
+    return list(call[position].inputs)
+
+
+def _place(call: Call, position: int, length: int) -> int:
+    return normal_axis(call.number(position) if call.optional(position) else -1, length)
+
+
+converts("SequenceEmpty", "SequenceConstruct")(lambda call: _holder(call, _SEQUENCE, call.operands))
+converts("SequenceLength", tensors_only=False)(lambda call: scalar(len(_items(call))))
+converts("SequenceAt", tensors_only=False)(lambda call: _items(call)[_place(call, 1, len(_items(call)))])
+
+
+@converts("SequenceInsert", tensors_only=False)
+def _insert(call: Call) -> Node:
+    items = _items(call)
+    require_tensors([call[1]])
+    items.insert(call.number(2) if call.optional(2) else len(items), call[1])
+    return _holder(call, _SEQUENCE, items)
+
+
+@converts("SequenceErase", tensors_only=False)
+def _erase(call: Call) -> Node:
+    items = _items(call)
+    del items[_place(call, 1, len(items))]
+    return _holder(call, _SEQUENCE, items)
+
+
+@converts("SequenceMap", tensors_only=False)
+def _map(call: Call) -> list[Node]:
+    count, body = len(_items(call)), call.attr("body")
+    columns = [x.inputs if x.op == _SEQUENCE else [x] * count for x in call.operands]
+    require(all(len(column) == count for column in columns), "its sequences differ in length")
+    rows = [call.scope.inner().read(body, row) for row in zip(*columns, strict=True)]
+    return [_holder(call, _SEQUENCE, [row[position] for row in rows]) for position in range(len(body.outputs))]
+
+
+@converts("SplitToSequence")
+def _split(call: Call) -> Node:
+    x, split = call[0], call.optional(1)
+    axis = call.axis(x.rank)
+    if split is not None and split.rank:
+        sizes = call.dims(1)
+    else:
+        length, chunk = fixed([x.shape[axis], call.dim(1) if split else 1])
+        require(chunk > 0, "it cannot split into parts of {}", chunk)
+        if length > _MAX_ITEMS * chunk:
+            raise CannotConvertError(f"it makes more than {_MAX_ITEMS} tensors")
+        sizes = [min(chunk, length - start) for start in range(0, length, chunk)]
+    starts = itertools.accumulate(sizes, initial=0)
+    parts = [build.slice_axis(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    squeezed = [] if split or call.attr("keepdims") else [axis]
+    return _holder(call, _SEQUENCE, [build.squeeze(part, squeezed) for part in parts])
+
+
+@converts("ConcatFromSequence", tensors_only=False)
+def _concat(call: Call) -> Node:
+    items = _items(call)
+    require(items, "its sequence is empty")
+    if call.attr("new_axis"):
+        return stack(items, call.axis(items[0].rank + 1))
+    return build.concat(items, call.axis(items[0].rank))
+
+
+@converts("Optional", tensors_only=False)
+def _optional(call: Call) -> Node:
+    nothing = _holder(call, _NOTHING, [])
+    return call.optional(0) or nothing
+
+
+def _content(call: Call) -> Node | None:
+    value = call.optional(0)
+    if value is not None and not isinstance(value.op, Items):
+        require_tensors([value])
+    return None if value is None or value.op == _NOTHING else value
+
+
+converts("OptionalHasElement", tensors_only=False)(lambda call: build.constant(_content(call) is not None))
+converts("OptionalGetElement", tensors_only=False)(lambda call: [_content(call)])

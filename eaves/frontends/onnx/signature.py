@@ -1,0 +1,85 @@
+"""What the standard says of each op: its operands, attributes and defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from eaves.frontends.onnx.types import code_of
+from tensor_ir.graph import Node
+from tensor_ir.ops.base import require
+from tensor_ir.types import TensorType
+
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+
+@dataclass(frozen=True)
+class _Operand:
+    name: str
+    optional: bool
+    element_types: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Signature:
+    schema: Any
+    """An `OpSchema`, whose stubs lack its function bodies."""
+    operands: tuple[_Operand, ...]
+    attribute_types: Mapping[str, int]
+    required: frozenset[str]
+    defaults: Mapping[str, ir.Attr]
+
+    def operand_name(self, position: int) -> str:
+        return self.operands[min(position, len(self.operands) - 1)].name
+
+    def check(self, inputs: Sequence[Node | None], attributes: Mapping[str, ir.Attr], output_count: int) -> None:
+        """Raises `TypeRuleError` where a node breaks the standard."""
+        schema = self.schema
+        inputs = [*inputs, *[None] * (schema.min_input - len(inputs))]
+        require(len(inputs) <= schema.max_input, "it cannot have {} inputs", len(inputs))
+        require(schema.min_output <= output_count <= schema.max_output, "it cannot have {} outputs", output_count)
+        for position, node in enumerate(inputs):
+            operand = self.operands[min(position, len(self.operands) - 1)]
+            require(node is not None or operand.optional, "its input {!r} is missing", operand.name)
+            if node is not None and isinstance(node.type, TensorType):
+                allowed = code_of(node.dtype) in operand.element_types
+                require(allowed, "its input {!r} cannot be {}", operand.name, node.type)
+        for name in self.required:
+            require(name in attributes, "its attribute {!r} is missing", name)
+        for name, attribute in attributes.items():
+            require(name in self.attribute_types or name.startswith("_"), "it has no attribute {!r}", name)
+            require(not isinstance(attribute.value, bytes), "its attribute {!r} is not UTF-8 text", name)
+            wanted = ir.AttributeType(self.attribute_types.get(name, attribute.type))
+            require(attribute.type == wanted, "its attribute {!r} must be {}, not {}", name, wanted, attribute.type)
+
+
+@cache
+def find_signature(domain: str, op_type: str, opset: int) -> Signature | None:
+    """None for an op that is not in the standard, or whose opset is newer than the installed one."""
+    if not domain and opset > NEWEST_OPSET:
+        return None
+    try:
+        schema: Any = onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+    attributes = schema.attributes
+    return Signature(
+        schema,
+        tuple(map(_operand, schema.inputs)),
+        {name: attribute.type.value for name, attribute in attributes.items()},
+        frozenset(name for name, attribute in attributes.items() if attribute.required),
+        {
+            name: ir.serde.deserialize_attribute(attribute.default_value)
+            for name, attribute in attributes.items()
+            if attribute.default_value.type
+        },
+    )
+
+
+def _operand(formal: Any) -> _Operand:
+    codes = frozenset(int(each) for each in ir.DataType if f"tensor({each.name.lower()})" in formal.types)
+    return _Operand(formal.name, formal.option == OpSchema.FormalParameterOption.Optional, codes)

@@ -1,0 +1,56 @@
+"""An ONNX model as the pipeline's source, with ONNX Runtime as its reference."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from eaves.description import Description
+from eaves.frontends import onnx_runtime
+from eaves.frontends.onnx.declared import count_ops, feedable_inputs, type_text, weight_bytes
+from eaves.frontends.onnx.load import OnnxModel
+from eaves.frontends.onnx.reader import read_onnx
+from eaves.verify.samples import Run
+from tensor_ir.graph import Graph
+from tensor_ir.ties import keep_ties
+from tensor_ir.types import Array
+
+
+class OnnxSource:
+    runtime = onnx_runtime.NAME
+    reference = f"the original model under {onnx_runtime.NAME}, optimizations off"
+    contender = "onnxruntime"
+
+    def __init__(self, model: OnnxModel) -> None:
+        self._model = model
+        self.inputs = feedable_inputs(model.model)
+        self.ops = count_ops(model.model)
+
+    def read(self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool) -> Graph:
+        graph = read_onnx(self._model, input_shapes=shapes, constants=constants, portable=portable)
+        # The ONNX reader and writer keep ties themselves, where ONNX Runtime folds the moves as it loads.
+        return graph if portable else keep_ties(graph)
+
+    def as_onnx(self, graph: Graph) -> OnnxModel:
+        return self._model
+
+    def open(self, *, optimized: bool = False, time_limit: float | None = None) -> Run:
+        return onnx_runtime.Session(self._model.runnable(), optimized=optimized, time_limit=time_limit)
+
+    def data_files(self) -> set[Path]:
+        return self._model.data_files()
+
+    def describe(self) -> Description:
+        model = self._model.model
+        opsets = (f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items())
+        return Description(
+            format="onnx",
+            inputs={name: type_text(value) for name, value in self.inputs.items()},
+            outputs={str(value.name): type_text(value) for value in model.graph.outputs},
+            nodes=sum(self.ops.values()),
+            ops=self.ops,
+            weight_bytes=weight_bytes(model),
+            details={
+                "IR version": str(model.ir_version),
+                "opsets": ", ".join(opsets),
+                "producer": f"{model.producer_name or ''} {model.producer_version or ''}".strip() or "unknown",
+            },
+        )

@@ -1,0 +1,84 @@
+"""A PyTorch program as the pipeline's source: PyTorch's exporter turns it into ONNX, and PyTorch is its reference."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir
+import torch
+from onnx_ir import tensor_adapters
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from eaves.description import Description
+from eaves.frontends.onnx.load import load_onnx
+from eaves.frontends.onnx.source import OnnxSource
+from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.torch.load import load_program, root_cause
+from eaves.verify.samples import Run
+from tensor_ir.errors import UnsupportedModelError, listed
+from tensor_ir.types import Array
+
+
+class TorchSource(OnnxSource):
+    runtime = f"PyTorch {torch.__version__}"
+    reference = f"the exported program under {runtime}"
+    contender = "pytorch"
+
+    def __init__(self, source: Any) -> None:
+        self._program = load_program(source) if isinstance(source, Path | bytes) else source
+        try:
+            converted: Any = torch.onnx.export(self._program, dynamo=True, optimize=False, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            raise UnsupportedModelError(
+                f"PyTorch cannot write this program as ONNX, through which Eaves reads it: {root_cause(error)}. "
+                "Write that op with others, and export again"
+            ) from None
+        signature = converted.exported_program.graph_signature
+        if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+            raise UnsupportedModelError(
+                f"the program changes {listed(changed)} in place, and Eaves optimizes only pure functions. "
+                "Call eval() before you export, or return the new value as an output"
+            )
+        super().__init__(load_onnx(converted.model_proto))
+        self._output_names = [value.name for value in converted.model.graph.outputs]
+
+    def open(self, *, optimized: bool = False, time_limit: float | None = None) -> Run:
+        module = self._program.module()
+
+        def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            try:
+                arguments, keywords = self._arguments(inputs)
+                with torch.no_grad():
+                    results = pytree.tree_leaves(module(*arguments, **keywords))
+            except Exception as error:  # Its errors have no common base.
+                raise CannotRunError(root_cause(error)) from None
+            return dict(zip(self._output_names, (_to_array(x) for x in results if x is not None), strict=True))
+
+        return run
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> Any:
+        """An argument that is no tensor was fixed by the export, unless it was declared a dynamic integer."""
+        leaves, fed = [], (inputs[name] for name in self.inputs)
+        for spec in self._program.graph_signature.input_specs:
+            if spec.kind == InputKind.USER_INPUT:
+                if isinstance(spec.arg, ConstantArgument):
+                    leaves.append(spec.arg.value)
+                else:
+                    leaves.append(_to_tensor(next(fed)) if isinstance(spec.arg, TensorArgument) else next(fed).item())
+        return pytree.tree_unflatten(leaves, self._program.call_spec.in_spec)
+
+    def describe(self) -> Description:
+        return super().describe().model_copy(update={"format": "torch"})
+
+
+def _to_tensor(array: Array) -> Any:
+    """Through its bits, as PyTorch does not know NumPy's bfloat16."""
+    bits = torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}"))
+    return bits.view(tensor_adapters.to_torch_dtype(onnx_ir.DataType.from_numpy(array.dtype)))
+
+
+def _to_array(value: Any) -> Array:
+    array: Array = tensor_adapters.TorchTensor(torch.as_tensor(value)).numpy()
+    return array

@@ -1,1 +1,0 @@
-"""Layouts at a model's interface."""

@@ -1,0 +1,78 @@
+"""Putting together the report on a finished job."""
+
+from collections.abc import Sequence
+
+from eaves.artifacts import OnnxArtifact
+from eaves.frontends.onnx.declared import count_ops
+from eaves.optimizer import Optimizer
+from eaves.patterns.job import unused_warnings
+from eaves.report import GraphSummary, Measurement, Report, WeightSummary
+from eaves.verify.verifier import Verdict
+from egraph.cost.estimate import Estimate, estimate
+from egraph.cost.pricing import Pricing
+from egraph.search import weight_budget
+from tensor_ir.errors import listed
+from tensor_ir.graph import Graph
+from tensor_ir.liveness import peak_bytes
+
+
+def report_on(job: Optimizer, verdict: Verdict, measurement: Measurement | None, notes: Sequence[str]) -> Report:
+    artifact = verdict.artifact
+    graph, outcome = artifact.graph, artifact.outcome
+    before, after = (estimate(each, job.costs, job.sizes) for each in (job.graph, graph))
+    ops = (job.source.ops, count_ops(artifact.model)) if isinstance(artifact, OnnxArtifact) else (before.ops, after.ops)
+    patterns = job.patterns.report(outcome, verdict.fallback)
+    missing = job.without_kernels_warning(graph)
+    return Report(
+        target=job.options.target,
+        inputs={name: str(type_) for name, type_ in graph.input_types.items()},
+        outputs={name: str(node.type) for name, node in zip(graph.output_names, graph.outputs, strict=True)},
+        before=_summary(job, job.graph, before, ops[0]),
+        after=_summary(job, graph, after, ops[1]),
+        weights=WeightSummary(
+            before_bytes=before.weight_bytes,
+            after_bytes=after.weight_bytes,
+            budget_bytes=weight_budget(job.graph, job.options.growth_limit),
+        ),
+        rules=outcome.rules,
+        rule_sources=outcome.rule_sources,
+        patterns=patterns,
+        stop_reason=outcome.stop_reason,
+        timings=job.stages.seconds(search=outcome.timings),
+        verification=verdict.verification,
+        fallback=verdict.fallback,
+        compilation=artifact.compilation,
+        profile=job.profile.name if job.profile else None,
+        measurement=measurement,
+        warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
+        notes=[*_notes_on_defaults(job), *artifact.notes, *notes],
+    )
+
+
+def _summary(job: Optimizer, graph: Graph, costs: Estimate, ops: dict[str, int]) -> GraphSummary:
+    values = peak_bytes(graph, Pricing(job.costs, job.sizes).sample_type, stores_broadcasts=False)
+    return GraphSummary(
+        nodes=sum(ops.values()),
+        ops=ops,
+        flops=int(costs.flops),
+        bytes=int(costs.bytes),
+        predicted_seconds=costs.seconds,
+        predicted_memory_bytes=costs.weight_bytes + values,
+    )
+
+
+def _notes_on_defaults(job: Optimizer) -> list[str]:
+    notes = []
+    if job.graph.defaults:
+        notes.append(
+            "These inputs have default values, but stay feedable and are not folded: "
+            f"{listed(job.graph.defaults)}. To fold one, bind it with constants={{name: array}}, "
+            "or with --constants FILE.npz on the command line."
+        )
+    kept = {*job.graph.input_types, *job.bindings.constants}
+    if frozen := [name for name in job.source.inputs if name not in kept]:
+        notes.append(
+            f"These inputs decide a shape, so they are bound to their default values: {listed(frozen)}. "
+            "To give one another value, bind it with `constants`."
+        )
+    return notes

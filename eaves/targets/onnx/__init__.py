@@ -1,0 +1,1 @@
+"""Target onnx: standard ONNX, priced for ONNX Runtime."""

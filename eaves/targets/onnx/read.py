@@ -1,0 +1,165 @@
+"""Reading for target onnx: a node is converted if the writer can put it back as well. The others pass through."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
+import onnx_ir as ir
+
+from eaves.frontends.onnx.expand import expand, inline_local_function
+from eaves.frontends.onnx.opaque import opaque
+from eaves.frontends.onnx.ops.control import taken_branch
+from eaves.frontends.onnx.ops.shapes import shape_dims
+from eaves.frontends.onnx.region import is_fixed
+from eaves.frontends.onnx.scope import Call, CannotConvertError
+from eaves.frontends.onnx.structure import graph_attributes
+from eaves.targets.onnx.write.literals import flatten_axis, literal_span, literal_target, unit_axes
+from eaves.targets.onnx.write.support import Opset
+from egraph.cost.pricing import Pricing
+from tensor_ir.binding import symbols_in
+from tensor_ir.dims import is_static
+from tensor_ir.errors import TypeRuleError
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Node
+from tensor_ir.ops.control import Opaque
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.leaves import Constant, Iota
+from tensor_ir.ops.movement import Pad, Reshape, Slice
+from tensor_ir.ops.window import Conv
+from tensor_ir.types import BFLOAT16, DType, TensorType
+from tensor_ir.walk import post_order
+
+_QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+
+
+def convert_portably(call: Call) -> Sequence[Node | None]:
+    if (inlined := inline_local_function(call)) is not None:
+        return inlined
+    if call.label == "If" and (branch := taken_branch(call)) is not None:
+        return call.scope.inner().read(branch, [])
+    if call.label == "Identity" and isinstance(call[0].type, TensorType):
+        return [call[0]]
+    if call.signature is None or graph_attributes(call.node):
+        return opaque(call)
+    if call.label == "Constant":
+        return expand(call)
+    try:
+        results = expand(replace(call, scope=replace(call.scope, convert=expand)))
+    except CannotConvertError:
+        return opaque(call)
+    except TypeRuleError as error:
+        return opaque(call, suspected=None if call.scope.in_region else error)
+    named = [(value, each) for value, each in zip_longest(call.node.outputs, results) if value and value.name]
+    used = [each for value, each in named if each and (value.uses() or value.is_graph_output())]
+    if all(each for _, each in named) and _worth_converting(call, used):
+        return results
+    passed = opaque(call, [result.type if result else None for result in results], movable=not _is_quantized(call))
+    if call.label == "Shape" and isinstance(call[0].type, TensorType):
+        call.scope.context.shape_values.record(passed[0], np.array(shape_dims(call), object))
+    return passed
+
+
+def _worth_converting(call: Call, results: list[Node]) -> bool:
+    if call.op_type in (_QUANTIZE, _DEQUANTIZE):
+        return False  # Runtimes look for these pairs, and folding them would widen the weights.
+    operands = set(call.operands)
+    built = [node for node in post_order(results, lambda x: () if x in operands else x.inputs) if node not in operands]
+    if not all(has_spelling(node, call.scope.context.model) for node in built):
+        return False
+    if all(map(is_fixed, results)):
+        # A size that only a run reveals must stay downstream of the op that reveals it.
+        detached = symbols_in(tuple(node.op for node in results)) - call.scope.context.input_symbols
+        return not detached and not _rearranges_tied_weight(call)
+    return not built or (not _is_quantized(call) and converts_well(call, built))
+
+
+def _is_quantized(call: Call) -> bool:
+    """Whether the node stands next to a quantization, so that nothing may come between them."""
+    after = any(isinstance(x.op, Opaque) and x.op.label.endswith(_DEQUANTIZE) for x in call.operands)
+    readers = (use.node for value in call.node.outputs for use in value.uses() if use.idx == 0)
+    return after or any(reader.op_type == _QUANTIZE for reader in readers)
+
+
+def _rearranges_tied_weight(call: Call) -> bool:
+    """Folding it would make a second weight, which the search would take for one that the file already holds."""
+    if call.label != "Transpose" or not isinstance(call[0].op, Constant) or call[0].op.weight.small is not None:
+        return False
+    weight = call.node.inputs[0]
+    return weight is not None and any(reader.op_type != "Transpose" for reader in weight.consumers())
+
+
+_FIRST_OPSET = 7
+"""Before it, ops broadcast by attributes that the writer does not know."""
+
+_CONVERTED = frozenset(
+    """Shape Size ConstantOfShape Range Reshape Flatten Squeeze Unsqueeze Transpose Expand Concat Slice Split Pad Gather
+    Cast CastLike Add Sub Mul Div Mod Pow Sum Max Min Neg Abs Sign Floor Ceil Round Sqrt Reciprocal Exp Log Sin Cos Tanh
+    Erf Relu Sigmoid Gelu Clip Where Equal Less LessOrEqual Greater GreaterOrEqual Not And Or Xor IsNaN MatMul Gemm
+    Einsum Conv ConvTranspose BatchNormalization LayerNormalization RMSNormalization Softmax ReduceSum ReduceMean
+    ReduceMax ReduceMin ReduceProd GlobalAveragePool""".split()  # noqa: SIM905
+)
+_ELEMENTWISE_STEPS = {"BatchNormalization": 2, "LayerNormalization": 2, "Range": 0, "Einsum": 0}
+"""The most elementwise ops that the writer gets back into one node, where that is not 1."""
+
+
+def has_spelling(node: Node, model: ir.Model) -> bool:
+    if isinstance(node.op, Constant):
+        return True
+    opset = Opset.of(model)
+    if opset.version < _FIRST_OPSET or not all(_is_plain(each) for each in (node, *node.inputs)):
+        return False
+    pricing = Pricing(opset.costs(), {})
+    return bool(pricing.offers(node.op, node.type, tuple(map(pricing.operand, node.inputs))))
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node.type, TensorType) and _is_plain_dtype(node.dtype)
+
+
+def _is_plain_dtype(dtype: DType) -> bool:
+    """The packed and 8-bit float types have few ops, and casts to them have rules of their own."""
+    return dtype == BFLOAT16 or (dtype.isbuiltin == 1 and dtype.kind in "biuf")
+
+
+def converts_well(call: Call, built: Sequence[Node]) -> bool:
+    """`built` holds the nodes that the converter made."""
+    if call.label not in _CONVERTED:
+        return False
+    functions = [node.op.function for node in built if isinstance(node.op, Elementwise)]
+    if len(functions) > _ELEMENTWISE_STEPS.get(call.label, 1) or ("convert" in functions and "Cast" not in call.label):
+        return False
+    literal = all(compact_weight(operand) is not None for operand in call.operands[1:])
+    if literal and any(map(_needs_sizes, built)):
+        return False
+    kinds = [type(node.op) for node in built]
+    match call.label:
+        case "Pad":
+            return kinds.count(Pad) == 1 and Slice not in kinds
+        case "Split":
+            return all(is_static(node.op.starts) for node in built if isinstance(node.op, Slice))
+        case "Einsum":
+            # ONNX Runtime has a bfloat16 Einsum, but not the ops that would stand for it.
+            return kinds.count(Dot) <= 1 and Iota not in kinds and call[0].dtype != BFLOAT16
+        case "Gemm":
+            return call.attr("alpha") == 1 or (compact_weight(call[1]) is not None and len(functions) == 1)
+        case "BatchNormalization":
+            return literal
+        case "Conv" | "ConvTranspose":
+            padded_by_size = any(symbols_in(node.op) for node in built if isinstance(node.op, Conv))
+            return not padded_by_size and Slice not in kinds and "output_shape" not in call.attributes
+    return True
+
+
+def _needs_sizes(node: Node) -> bool:
+    """Whether the writer would have to compute an operand from shapes."""
+    match node.op:
+        case Reshape(shape):
+            source = node.inputs[0].shape
+            only_ones = unit_axes(source, shape) or unit_axes(shape, source)
+            return not only_ones and literal_target(source, shape) is None and flatten_axis(source, shape) is None
+        case Slice(starts, sizes, steps):
+            spans = zip(starts, sizes, steps, node.inputs[0].shape, strict=True)
+            return any(literal_span(*span) is None for span in spans)
+    return False

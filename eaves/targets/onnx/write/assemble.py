@@ -1,0 +1,151 @@
+"""From terms to an ONNX graph: each live term gets a name, and a place in the graph or subgraph that built it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from eaves.targets.onnx.write.interface import Interface
+from eaves.targets.onnx.write.names import Names, op_type_of, source_name, survivors, weight_name
+from eaves.targets.onnx.write.terms import Body, GraphScope, Kept, OnnxNode, Picked, Stored, Term
+from eaves.targets.onnx.write.tied import untied
+from tensor_ir.dims import static
+from tensor_ir.graph import Graph
+from tensor_ir.types import TupleType
+from tensor_ir.walk import post_order
+from tensor_ir.weights import Weight
+
+
+def lazy_tensor(weight: Weight, name: str | None = None) -> ir.TensorProtocol:
+    dtype, shape = ir.DataType.from_numpy(weight.type.dtype), ir.Shape(static(weight.type.shape))
+    return ir.LazyTensor(lambda: ir.Tensor(np.asarray(weight.load(), order="C"), dtype), dtype, shape, name=name)
+
+
+def _with_declared_sizes(graph: ir.Graph, source: onnx.GraphProto) -> ir.Graph:
+    """Where Eaves found no size for one of the last outputs, the size that the source declares stays."""
+    for value, declared in zip(reversed(graph.outputs), reversed(source.output), strict=False):
+        shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
+        if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
+            pairs = zip(value.shape or [None] * len(shape), shape, strict=True)
+            value.shape = ir.Shape([b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs])
+    return graph
+
+
+def _attribute(proto: onnx.AttributeProto, graphs: Iterator[ir.Graph]) -> ir.Attr:
+    if proto.type == proto.GRAPH:
+        return ir.AttrGraph(proto.name, _with_declared_sizes(next(graphs), proto.g))
+    if proto.type == proto.GRAPHS:
+        return ir.AttrGraphs(proto.name, [next(graphs) for _ in proto.graphs])
+    return ir.serde.deserialize_attribute(proto)
+
+
+class Assembly:
+    def __init__(self, body: Body, graph: Graph, source: ir.Model) -> None:
+        self._interface = Interface(graph, source.graph)
+        self._replaced = untied(post_order(body.outputs, lambda term: term.needs()))
+        terms = post_order(body.outputs, self._needs)
+        self._survivors = survivors([term for term in terms if isinstance(term, OnnxNode | Kept)], source)
+        self._value_names = Names(value.name or "" for value in (*self._interface.inputs, *self._interface.outputs))
+        self._node_names = Names(map(source_name, self._survivors.values()))
+        self._values: dict[Term, Sequence[ir.Value]] = {
+            term: [value] for term, value in zip(body.inputs, self._interface.inputs, strict=True)
+        }
+        self._nodes: dict[GraphScope, list[ir.Node]] = defaultdict(list)
+        self._initializers: dict[GraphScope, list[ir.Value]] = defaultdict(list)
+        self._add_defaults(body.scope, graph, source.graph)
+        for term in terms:
+            self._place(term)
+        self.graph = self._close(body, self._interface.outputs, source.graph.name)
+
+    def _needs(self, term: Term) -> Sequence[Term]:
+        return [self._replaced[term]] if term in self._replaced else term.needs()
+
+    def _add_defaults(self, scope: GraphScope, graph: Graph, source: ir.Graph) -> None:
+        for value in self._interface.inputs:
+            name = value.name or ""
+            if name in source.initializers:
+                stored = source.initializers[name].const_value
+                value.const_value = lazy_tensor(graph.defaults[name], name) if name in graph.defaults else stored
+                self._initializers[scope].append(value)
+
+    def _value(self, term: Term) -> ir.Value:
+        if term not in self._values:
+            self._values[term] = [self._interface.value(self._value_names.unique("argument"), term.type)]
+        return self._values[term][0]
+
+    def _place(self, term: Term) -> None:
+        if term in self._replaced:
+            self._values[term] = self._values[self._replaced[term]]
+        elif isinstance(term, Stored):
+            value = self._interface.value(self._value_names.unique(weight_name(term.weight)), term.type)
+            value.const_value = lazy_tensor(term.weight, value.name)
+            self._initializers[term.scope].append(value)
+            self._values[term] = [value]
+        elif isinstance(term, Picked):
+            self._values[term] = [self._values[term.node][term.index]]
+        elif isinstance(term, OnnxNode | Kept):
+            node = self._call(term) if isinstance(term, OnnxNode) else self._kept(term)
+            if original := self._survivors.get(term):
+                node.doc_string = original.doc_string
+                node.metadata_props.update(original.metadata_props)
+            self._nodes[term.scope].append(node)
+            self._values[term] = node.outputs
+
+    def _call(self, term: OnnxNode) -> ir.Node:
+        attributes: dict[str, Any] = {
+            key: lazy_tensor(value) if isinstance(value, Weight) else value for key, value in term.attributes.items()
+        }
+        name, outputs = self._named(term)
+        operands = [self._value(operand) for operand in term.inputs]
+        return ir.node(term.op_type, operands, attributes, outputs=outputs, name=name)
+
+    def _kept(self, term: Kept) -> ir.Node:
+        proto = term.proto
+        name, outputs = self._named(term)
+        graphs = (self._subgraph(body, f"{name}_body_{position}") for position, body in enumerate(term.bodies))
+        attributes = [_attribute(each, graphs) for each in proto.attribute]
+        present = map(self._value, term.inputs)
+        operands = [next(present) if given else None for given in proto.input]
+        outputs = [value if wanted else ir.Value(name="") for value, wanted in zip(outputs, proto.output, strict=True)]
+        return ir.Node(proto.domain, proto.op_type, operands, attributes, outputs=outputs, name=name)
+
+    def _named(self, term: OnnxNode | Kept) -> tuple[str, list[ir.Value]]:
+        """The node's name, and its results."""
+        original, op_type = self._survivors.get(term), op_type_of(term)
+        name = source_name(original) if original else self._node_names.unique("_".join((*term.sources[:1], op_type)))
+        before = dict(enumerate(original.outputs)) if original and original.op_type == op_type else {}
+        results = []
+        for index, type_ in enumerate(term.type.items if isinstance(term.type, TupleType) else [term.type]):
+            wanted = (index in before and before[index].name) or f"{name}_output_{index}"
+            results.append(self._interface.value(self._value_names.unique(wanted), type_))
+        return name, results
+
+    def _subgraph(self, body: Body, name: str) -> ir.Graph:
+        return self._close(body, [None] * len(body.outputs), name)
+
+    def _close(self, body: Body, declared: Sequence[ir.Value | None], name: str | None) -> ir.Graph:
+        """Each output must be a value of its own that this very graph computes, and may have a name to keep."""
+        inputs, nodes = list(map(self._value, body.inputs)), self._nodes[body.scope]
+        outputs: list[ir.Value] = []
+        by_name = {value.name: value for value in inputs}
+        unavailable = set(inputs)
+        for term, wanted in zip(body.outputs, declared, strict=True):
+            value = self._value(term)
+            if wanted and wanted.name in by_name:
+                outputs.append(by_name[wanted.name])
+                continue
+            if value in unavailable or term.scope is not body.scope or not (wanted or value.producer()):
+                copy = self._interface.value(self._value_names.unique("result"), term.type)
+                nodes.append(ir.node("Identity", [value], outputs=[copy], name=self._node_names.unique("Identity")))
+                value = copy
+            if wanted:
+                value.name, value.type, value.shape = wanted.name, wanted.type, wanted.shape
+                value.doc_string = wanted.doc_string
+                value.metadata_props.update(wanted.metadata_props)
+                by_name[wanted.name] = value
+            unavailable.add(value)
+            outputs.append(value)
+        return ir.Graph(inputs, outputs, nodes=nodes, initializers=self._initializers[body.scope], name=name or "main")

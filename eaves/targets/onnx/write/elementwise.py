@@ -1,0 +1,146 @@
+"""Elementwise functions, and the scales and biases that the op before them can take in."""
+
+import math
+
+import numpy as np
+
+from eaves.targets.onnx.write.builder import Builder
+from eaves.targets.onnx.write.products import gemm
+from eaves.targets.onnx.write.terms import Stored, Term, as_call
+from eaves.targets.onnx.write.values import Values
+from egraph.cost.onnx_runtime import elementwise_op_type
+from tensor_ir.dims import Shape, is_static
+from tensor_ir.graph import Node
+from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.types import FLOAT32
+
+_ATTRIBUTES: dict[str, dict[str, int | str]] = {
+    "rem": {"fmod": 1},
+    "shift_left": {"direction": "LEFT"},
+    "shift_right": {"direction": "RIGHT"},
+    "gelu_tanh": {"approximate": "tanh"},
+}
+
+
+def write_elementwise(values: Values, node: Node) -> Term:
+    assert isinstance(node.op, Elementwise)
+    builder, function = values.builder, node.op.function
+    if function in ("max", "min", "clamp") and builder.opset.version < 8 and not _has_scalar_limits(values, node):
+        operands = values.operands(node)  # These learned to broadcast in opset 8.
+    else:
+        operands = _without_leading_ones(builder, [values.loose(operand) for operand in node.inputs], node.rank)
+    if function in ("add", "mul"):
+        absorb = _with_bias if function == "add" else _with_scale
+        if fused := absorb(builder, *operands) or absorb(builder, *operands[::-1]):
+            return fused
+    x = operands[0]
+    op_type = elementwise_op_type(function, operands[-1].dtype)
+    if function == "convert":
+        return builder.cast(x, node.dtype)
+    if function == "rsqrt":
+        return builder.apply("Reciprocal", builder.apply("Sqrt", x))
+    if function == "clamp":
+        if _has_scalar_limits(values, node) and builder.opset.runs("Clip", x.dtype):
+            return _clip(builder, *operands)
+        return builder.apply("Min", builder.apply("Max", x, operands[1]), operands[2])
+    if op_type == "Gelu" and not builder.opset.runs(op_type, x.dtype):
+        return _spelled_out_gelu(builder, x, approximate=function == "gelu_tanh")
+    return builder.apply(op_type, *operands, dtype=node.dtype, **_ATTRIBUTES.get(function, {}))
+
+
+def _without_leading_ones(builder: Builder, operands: list[Term], rank: int) -> list[Term]:
+    """Constants at their lowest rank, as runtimes' fusions expect, unless the result's rank rests on one."""
+    if not any(operand.rank == rank and not isinstance(operand, Stored) for operand in operands):
+        last = max((x for x in operands if isinstance(x, Stored)), key=lambda x: x.rank, default=None)
+        return [builder.reshape(x, _aligned(x, rank)) if x is last else x for x in operands]
+    return [builder.reshape(x, _trimmed(x.shape)) if isinstance(x, Stored) else x for x in operands]
+
+
+def _trimmed(shape: Shape) -> Shape:
+    return shape[next((axis for axis, dim in enumerate(shape) if dim != 1), len(shape)) :]
+
+
+def _aligned(x: Term, rank: int) -> Shape:
+    return (1,) * (rank - x.rank) + x.shape
+
+
+def _has_scalar_limits(values: Values, node: Node) -> bool:
+    limits = [values.loose(operand) for operand in node.inputs[1:]]
+    as_inputs = values.builder.opset.version >= 11
+    return len(limits) == 2 and all(not _trimmed(x.shape) and (as_inputs or isinstance(x, Stored)) for x in limits)
+
+
+def _clip(builder: Builder, x: Term, low: Term, high: Term) -> Term:
+    low, high = builder.reshape(low, ()), builder.reshape(high, ())
+    if builder.opset.version >= 11:
+        return builder.call("Clip", [x, low, high], x.type)
+    assert isinstance(low, Stored) and isinstance(high, Stored)
+    return builder.call("Clip", [x], x.type, min=float(low.weight.load()), max=float(high.weight.load()))
+
+
+def _spelled_out_gelu(builder: Builder, x: Term, approximate: bool) -> Term:
+    """The very sequences of ops that ONNX Runtime fuses."""
+
+    def by(op_type: str, y: Term, number: float) -> Term:
+        return builder.apply(op_type, y, builder.scalar(number, x.dtype))
+
+    if not approximate:
+        gate = by("Add", builder.apply("Erf", by("Div", x, math.sqrt(2))), 1)
+        return by("Mul", builder.apply("Mul", x, gate), 0.5)
+    cubic = builder.apply("Add", x, by("Mul", by("Pow", x, 3), 0.044715))
+    gate = by("Add", builder.apply("Tanh", by("Mul", cubic, math.sqrt(2 / math.pi))), 1)
+    return builder.apply("Mul", by("Mul", x, 0.5), gate)
+
+
+def _along(builder: Builder, y: Term, x: Term, axes: range) -> Term | None:
+    """y with just these axes of x, if it varies along no other and leaves x's shape as it is."""
+    wanted = tuple(dim if axis in axes else 1 for axis, dim in enumerate(x.shape))
+    shape = x.shape[axes.start : axes.stop]
+    if _aligned(y, x.rank) == wanted:
+        return builder.reshape(y, shape)
+    if isinstance(y, Stored) and y.tensor.size == 1 and y.rank <= x.rank and is_static(shape):
+        return builder.expand(builder.reshape(y, ()), shape)
+    return None
+
+
+def _with_scale(builder: Builder, x: Term, scale: Term) -> Term | None:
+    norm = builder.fusable(x, "LayerNormalization", "RMSNormalization")
+    if norm is None or len(norm.inputs) != 2 or norm.inputs[1] not in builder.unit_scales:
+        return None
+    vector = _along(builder, scale, x, range(x.rank + norm.attributes["axis"], x.rank))
+    return vector and builder.amend(norm, norm.op_type, [norm.inputs[0], vector], x.type)
+
+
+def _with_bias(builder: Builder, x: Term, bias: Term) -> Term | None:
+    call = builder.fusable(x, "Conv", "ConvTranspose", "LayerNormalization", "MatMul", "Gemm", "Mul")
+    if call is None or len(call.inputs) != 2:
+        return None
+    if call.op_type in ("MatMul", "Gemm"):
+        fits = all(dim in (1, size) for dim, size in zip(bias.shape[::-1], x.shape[::-1], strict=False))
+        matrices = all(operand.rank == 2 for operand in call.inputs)
+        if matrices and fits and bias.rank <= 2 and builder.opset.runs("Gemm", x.dtype):
+            return gemm(builder, x, bias)
+        return None
+    is_norm = call.op_type == "LayerNormalization"
+    axes = range(x.rank + call.attributes["axis"], x.rank) if is_norm else range(1, 2)
+    if x.rank < axes.stop or (call.op_type == "Mul" and not _trimmed(bias.shape)):
+        return None
+    if not (vector := _along(builder, bias, x, axes)):
+        return None
+    if call.op_type != "Mul":
+        return builder.amend(call, call.op_type, [*call.inputs, vector], x.type)
+    a, b = call.inputs
+    data, scale = (b, a) if isinstance(a, Stored) else (a, b)
+    return _batch_norm(builder, data, scale, vector) if data.shape == x.shape else None
+
+
+def _batch_norm(builder: Builder, x: Term, scale: Term, bias: Term) -> Term | None:
+    """A scale and a bias per channel, in one node."""
+    ends_layer_norm = x.rank == 2 and as_call(x, "Div")
+    if x.dtype != FLOAT32 or not isinstance(scale, Stored) or not isinstance(bias, Stored) or ends_layer_norm:
+        return None
+    # The mean is multiplied by the scale, and 0 times infinity is not 0.
+    if not (vector := _along(builder, scale, x, range(1, 2))) or not np.isfinite(scale.weight.load()).all():
+        return None
+    mean, variance = builder.filled(0, bias.tensor), builder.filled(1, bias.tensor)
+    return builder.call("BatchNormalization", [x, vector, bias, mean, variance], x.type, epsilon=0.0)

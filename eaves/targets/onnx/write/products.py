@@ -1,0 +1,129 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from eaves.targets.onnx.write.builder import Builder
+from eaves.targets.onnx.write.terms import OnnxNode, Stored, Term, as_call
+from eaves.targets.onnx.write.values import Values
+from egraph.cost.model import Operand
+from egraph.cost.onnx_matmul import Axes, Labels, flattened, plan_matmul
+from tensor_ir.binding import bind, symbols_in
+from tensor_ir.build import broadcast_shapes
+from tensor_ir.dims import Dim, Shape, is_static, product, static
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Node
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.movement import Slice, Transpose
+from tensor_ir.ops.window import Conv
+
+_TYPICAL_SIZE = 32
+"""What a symbol counts as when plans are compared."""
+
+
+def write_dot(values: Values, node: Node) -> Term:
+    assert isinstance(node.op, Dot)
+    builder, dot = values.builder, node.op
+    plan, _ = plan_matmul(dot, *map(_priced, node.inputs))
+    sides = list(zip(node.inputs, (dot.left, dot.right), strict=True))[:: -1 if plan.swapped else 1]
+    arranged = [
+        _arranged(values, x, labels, axes) for (x, labels), axes in zip(sides, (plan.first, plan.second), strict=True)
+    ]
+    sizes = dict(enumerate(node.shape))
+    shape = _merged(plan.result, sizes)
+    if min(len(plan.first), len(plan.second)) > 1:
+        # MatMul broadcasts a batch, as long as one side has all of it.
+        compact = [_compact(values, x, term) for (x, _), term in zip(sides, arranged, strict=True)]
+        choices = (compact, [compact[0], arranged[1]], [arranged[0], compact[1]], arranged)
+        arranged = next((ab for ab in choices if _batch_of(ab) == shape[:-2]), arranged)
+    result: Term = builder.call("MatMul", arranged, node.tensor.with_shape(shape))
+    transposes_matrix = any(as_call(x, "Transpose") for x in arranged) and all(x.rank == 2 for x in arranged)
+    if transposes_matrix and builder.opset.version >= 11 and builder.opset.runs("Gemm", node.dtype):
+        result = gemm(builder, result)
+    order = flattened(plan.result)
+    result = builder.reshape(result, (sizes[label] for label in order))
+    return builder.transpose(result, map(order.index, range(node.rank)))
+
+
+def _priced(x: Node) -> Operand:
+    names = symbols_in(x.type)
+    return Operand(bind(x.type, dict.fromkeys(names, _TYPICAL_SIZE)), compact_weight(x) is not None, bool(names))
+
+
+def _merged(axes: Axes, sizes: Mapping[int, Dim]) -> Shape:
+    return tuple(product(sizes[label] for label in axis) for axis in axes)
+
+
+def _arranged(values: Values, x: Node, labels: Labels, axes: Axes) -> Term:
+    builder = values.builder
+    moved = builder.transpose(values.exact(x), map(labels.index, flattened(axes)))
+    return builder.reshape(moved, _merged(axes, dict(zip(labels, x.shape, strict=True))))
+
+
+def _compact(values: Values, x: Node, arranged: Term) -> Term:
+    loose = values.loose(x)
+    return loose if arranged is values.exact(x) and loose.rank > 1 and loose.shape[-2:] == x.shape[-2:] else arranged
+
+
+def _batch_of(operands: list[Term]) -> Shape:
+    return broadcast_shapes(*(x.shape[:-2] for x in operands))
+
+
+def gemm(builder: Builder, matmul: Term, *bias: Term) -> Term:
+    """A product of two matrices as a Gemm, which reads either one transposed."""
+    assert isinstance(matmul, OnnxNode)
+    operands, flags = list(matmul.inputs), {}
+    for position, flag in enumerate(("transA", "transB")):
+        x = operands[position]
+        if flag not in matmul.attributes and (as_call(x, "Transpose") or _is_transposed_weight(x)):
+            operands[position], flags[flag] = builder.transpose(x, (1, 0)), 1
+    return builder.amend(matmul, "Gemm", [*operands, *bias], matmul.type, **flags)
+
+
+def _is_transposed_weight(x: Term) -> bool:
+    return isinstance(x, Stored) and isinstance(x.weight.op, Transpose)
+
+
+def write_conv(values: Values, node: Node) -> Term:
+    assert isinstance(node.op, Conv)
+    builder, op = values.builder, node.op
+    x, kernel = map(builder.transpose, values.operands(node), (op.layout, op.kernel_layout))
+    shape = tuple(node.shape[axis] for axis in op.layout)
+    result = (_transposed_conv if op.spread else _conv)(builder, op, x, kernel, shape)
+    return builder.transpose(result, map(op.layout.index, range(node.rank)))
+
+
+def _window(op: Conv) -> dict[str, int | tuple[int, ...]]:
+    sizes, dilations = zip(*((sweep.size, sweep.dilation) for sweep in op.sweeps), strict=True)
+    return {"kernel_shape": sizes, "dilations": dilations, "group": op.groups}
+
+
+def _conv(builder: Builder, op: Conv, x: Term, kernel: Term, shape: Shape) -> Term:
+    low, high, strides = zip(*((sweep.low, sweep.high, sweep.stride) for sweep in op.sweeps), strict=True)
+    if not is_static(low + high):
+        x = builder.pad(x, (0, 0, *low), (0, 0, *high), builder.scalar(0, x.dtype))
+        low = high = (0,) * len(low)
+    type_ = x.tensor.with_shape(shape)
+    return builder.call("Conv", [x, kernel], type_, strides=strides, pads=low + high, **_window(op))
+
+
+def _transposed_conv(builder: Builder, op: Conv, x: Term, kernel: Term, shape: Shape) -> Term:
+    features, depth, *window = static(kernel.shape)
+    grouped = builder.reshape(kernel, (op.groups, features // op.groups, depth, *window))
+    swapped = builder.transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
+    kernel = builder.reshape(swapped, (op.groups * depth, features // op.groups, *window))
+    assert isinstance(kernel, Stored)
+    flip = Slice((0, 0, *(size - 1 for size in window)), kernel.shape, (1, 1, *[-1] * len(window)))
+    # ConvTranspose's pads crop a result in which every tap has seen every element.
+    reach = [(sweep.size - 1) * sweep.dilation for sweep in op.sweeps]
+    low = static(full - sweep.low for full, sweep in zip(reach, op.sweeps, strict=True))
+    high = static(full - sweep.high for full, sweep in zip(reach, op.sweeps, strict=True))
+    return builder.call(
+        "ConvTranspose",
+        [x, builder.moved(kernel, flip)],
+        replace(x.tensor, shape=shape),
+        strides=op.spread,
+        pads=(*low, *(max(crop, 0) for crop in high)),
+        output_padding=tuple(max(-crop, 0) for crop in high),
+        **_window(op),
+    )

@@ -1,0 +1,115 @@
+"""Finding inputs that the model accepts, and what it gives for them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir
+
+from eaves.frontends.onnx_runtime import CannotRunError, EndlessRunError, OversizedRunError
+from eaves.verify.sizes import candidate_sizes
+from eaves.verify.values import InputMaker
+from tensor_ir.binding import map_dims, sizes_from_shapes
+from tensor_ir.dims import SymbolicDim, evaluate_dim
+from tensor_ir.graph import Graph
+from tensor_ir.limits import MAX_CHECKED_BYTES
+from tensor_ir.liveness import peak_bytes
+from tensor_ir.types import BOOL, TensorType, is_float
+
+Run: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""From inputs to outputs. Raises `CannotRunError`."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(x.shape) for name, x in self.inputs.items() if isinstance(x, np.ndarray)}
+
+    @property
+    def mostly_nan(self) -> list[str]:
+        """The outputs that would agree with almost anything."""
+        floats = {name: x for name, x in self.outputs.items() if isinstance(x, np.ndarray) and is_float(x.dtype)}
+        return [name for name, x in floats.items() if 2 * np.count_nonzero(np.isnan(x)) > x.size]
+
+
+class Sampler:
+    """The user's sample inputs, with generated ones for those that are missing. Each call draws new values."""
+
+    def __init__(self, graph: Graph, declared: Mapping[str, onnx_ir.Value], given: Mapping[str, Any]) -> None:
+        self._graph = graph
+        self._maker = InputMaker(graph, declared, given)
+        self._given_sizes = given_sizes(graph, given)
+
+    @property
+    def generates(self) -> bool:
+        return bool(self._maker.generated)
+
+    def samples(self, run: Run) -> list[Sample]:
+        """One sample, and a second where other sizes, flags or overridden defaults may take another path."""
+        first, sizes = self._first_accepted(run, 0, None)
+        types = [(name, self._graph.input_types[name]) for name in self._maker.generated]
+        varies = any(name in self._graph.defaults or _is_flag(type_) for name, type_ in types)
+        try:
+            return [first, self._first_accepted(run, 1, None if varies else sizes)[0]]
+        except CannotRunError:
+            return [first]
+
+    def _first_accepted(self, run: Run, round_: int, tried: Mapping[str, int] | None) -> tuple[Sample, dict[str, int]]:
+        errors: list[CannotRunError] = []
+        for sizes in candidate_sizes(self._graph, self._given_sizes, round_):
+            if sizes != tried:
+                try:
+                    self._require_room(sizes)
+                    return self._best_values(run, sizes, round_), sizes
+                except EndlessRunError:
+                    raise
+                except CannotRunError as error:
+                    errors.append(error)
+        if errors and all(isinstance(error, OversizedRunError) for error in errors):
+            raise errors[0]
+        if not self.generates:
+            raise errors[0] if errors else CannotRunError("the samples were tried already")
+        cause = errors[0] if errors else "no size is small enough"
+        raise CannotRunError(f"it takes none of the generated inputs, so pass sample_inputs ({cause})")
+
+    def _require_room(self, sizes: Mapping[str, int]) -> None:
+        def size(dim: SymbolicDim) -> int:
+            return max(int(evaluate_dim(dim, lambda name: sizes.get(name, 1))), 0)
+
+        needed = peak_bytes(self._graph, lambda type_: map_dims(type_, size), stores_broadcasts=True)
+        if needed > MAX_CHECKED_BYTES:
+            raise OversizedRunError(
+                f"a run would hold {needed / 2**30:,.1f} GiB at once, and the limit is {MAX_CHECKED_BYTES >> 30} GiB; "
+                "check the model at smaller shapes"
+            )
+
+    def _best_values(self, run: Run, sizes: Mapping[str, int], round_: int) -> Sample:
+        def attempt(tame: bool) -> Sample:
+            inputs = self._maker.make(sizes, round_, tame)
+            return Sample(inputs, run(inputs))
+
+        if not self.generates:
+            return attempt(False)
+        try:
+            sample = attempt(False)
+        except CannotRunError:
+            return attempt(True)
+        if not sample.mostly_nan:
+            return sample
+        try:
+            return min(sample, attempt(True), key=lambda each: len(each.mostly_nan))
+        except CannotRunError:
+            return sample
+
+
+def given_sizes(graph: Graph, given: Mapping[str, Any]) -> dict[str, int]:
+    return sizes_from_shapes(graph, {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray)})
+
+
+def _is_flag(type_: object) -> bool:
+    return isinstance(type_, TensorType) and type_.dtype == BOOL and all(dim == 1 for dim in type_.shape)

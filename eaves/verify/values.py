@@ -1,0 +1,95 @@
+"""Generated input values that make sense to the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir
+
+from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.verify.roles import Role, input_roles
+from tensor_ir.binding import bind
+from tensor_ir.dims import static, substitute
+from tensor_ir.graph import Graph
+from tensor_ir.types import BOOL, Array, TensorType, is_float, is_integer
+
+MAX_ELEMENTS = 1 << 28
+
+_WORDS = ("the", "Quick", "brown fox", "7", "")
+
+
+class InputMaker:
+    """Seeded, so that a verification can be repeated."""
+
+    def __init__(self, graph: Graph, declared: Mapping[str, onnx_ir.Value], given: Mapping[str, Any]) -> None:
+        self._graph, self._declared, self._given = graph, declared, given
+        self._roles = dict(zip(graph.input_types, input_roles(graph), strict=True))
+        self._random = np.random.default_rng(0)
+
+    @property
+    def generated(self) -> list[str]:
+        """The inputs that the user gave no values for. With samples given, defaults stay as they are."""
+        kept = {*self._given, *(self._graph.defaults if self._given else ())}
+        return [name for name in self._graph.input_types if name not in kept]
+
+    def make(self, sizes: Mapping[str, int], round_: int, tame: bool = False) -> dict[str, Any]:
+        """Round 1 flips each flag and overrides the defaults. `tame` keeps floats in (0, 1) and integers in [0, 1]."""
+        inputs = dict(self._given)
+        for name in self.generated:
+            type_ = bind(self._graph.input_types[name], sizes)
+            if name in self._graph.defaults:
+                default = self._graph.defaults[name]
+                if round_ and is_float(default.type.dtype):
+                    factors = self._random.uniform(0.5, 1, static(default.type.shape))
+                    inputs[name] = np.asarray(default.load() * factors).astype(default.type.dtype)
+            elif isinstance(type_, TensorType):
+                if type_.size > MAX_ELEMENTS:
+                    raise CannotRunError(f"input {name!r} is {type_}: over {MAX_ELEMENTS:,} elements are not generated")
+                role = self._roles[name]
+                limits = [dim for limit in role.limits if isinstance(dim := substitute(limit, sizes), int)]
+                values = self._tensor(name, type_, role, min(limits, default=None), round_, tame)
+                inputs[name] = np.asarray(values).astype(type_.dtype)
+            else:
+                value = self._declared[name]
+                inputs[name] = self._undescribed(value.type, value.shape, round_)
+        return inputs
+
+    def _tensor(self, name: str, type_: TensorType, role: Role, limit: int | None, round_: int, tame: bool) -> Any:
+        shape, dtype = static(type_.shape), type_.dtype
+        if limit is not None:
+            most = 1 << 8 * dtype.itemsize - 1
+            return self._random.integers(0, max(min(limit, most, 2 if tame else limit), 1), shape)
+        if dtype == BOOL and type_.size == 1:
+            return np.full(shape, round_ == 0)
+        # The name is the last resort: an op that Eaves does not look into hides what it does with a mask.
+        if (dtype == BOOL or role.mask or "mask" in name.lower()) and not role.divisor:
+            return self._padding_mask(shape)
+        if not is_integer(dtype):
+            return self._random.uniform(0.1, 0.9, shape) if tame else self._random.standard_normal(shape)
+        if tame:
+            return self._random.integers(int(role.divisor), 2, shape)
+        if dtype.kind in "iu" and dtype.itemsize == 1 and not role.divisor:
+            return self._random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        # A lone integer is usually a count or a length.
+        return self._random.integers(int(role.divisor or type_.size == 1), 4, shape)
+
+    def _padding_mask(self, shape: tuple[int, ...]) -> Array:
+        """Each row has ones, then, if it has room, zeros."""
+        if not shape:
+            return np.ones(shape)
+        lengths = self._random.integers(max(shape[-1] // 2, 1), max(shape[-1], 2), (*shape[:-1], 1))
+        return np.arange(shape[-1]) < lengths
+
+    def _undescribed(self, type_: Any, shape: onnx_ir.Shape | None, round_: int) -> Any:
+        """A sequence, an optional, strings or a tensor of unknown rank."""
+        if isinstance(type_, onnx_ir.SequenceType):
+            return [self._undescribed(type_.elem_type, shape, round_) for _ in range(2 + round_)]
+        if isinstance(type_, onnx_ir.OptionalType):
+            return self._undescribed(type_.elem_type, shape, round_)
+        if type_ is None:
+            return None
+        sizes = (2, 3) if shape is None else tuple(dim if isinstance(dim, int) else 2 + round_ for dim in shape)
+        if type_.dtype == onnx_ir.DataType.STRING:
+            return np.asarray(self._random.choice(_WORDS, sizes), object)
+        dtype = type_.dtype.numpy()
+        return np.asarray(self._tensor("", TensorType(dtype, sizes), Role(), None, round_, False)).astype(dtype)

@@ -1,0 +1,1 @@
+"""The e-graph: its record in Python, the egglog adapter, e-matching, analyses and saturation."""

@@ -1,0 +1,91 @@
+"""What a rule is: a name, a left side that egglog matches, and a function that guards and builds the right side."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import cached_property
+from typing import Any
+
+from egraph.core.pattern import PatternNode, parse
+from egraph.core.terms import Terms
+from tensor_ir.graph import Node
+
+
+class Stage(Flag):
+    """The search saturates and extracts twice, so that the variants of one stage do not multiply the other's."""
+
+    ALGEBRA = auto()
+    """What to compute: folded scales, moved slices, recognized composites."""
+    SCHEDULE = auto()
+    """How to compute it: layouts, algorithms, merged products."""
+    BOTH = ALGEBRA | SCHEDULE
+
+
+Example = Callable[..., Node]
+"""Builds a small graph from an `egraph.core.sketch.Sketch`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    family: str
+    identity: str
+    patterns: tuple[str, ...]
+    build: Callable[..., Any]
+    """Takes the captures that its parameters name, and gives a value equal to `root`, or None."""
+    exact: bool
+    stage: Stage
+    fires: Example
+    holds_back: Example | None = None
+    grouped_by: str = ""
+    """If set, `build` takes all the matches that share this capture at once, and gives (root, value) pairs.
+
+    Such a rule sees only the stage's input graph: fed its own results it would never stop.
+    """
+    follow: Callable[[Terms], Sequence[tuple[Node, Node]]] | None = None
+    """For a pattern too wide to join in egglog, whose `build` only notes where it may end.
+
+    It is called whenever the other rules are done, and gives (root, value) pairs.
+    """
+
+    @cached_property
+    def terms(self) -> list[PatternNode]:
+        return [term for pattern in self.patterns for term in parse(pattern)]
+
+    @cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.build).parameters)
+
+    def apply(self, captures: Mapping[str, Any]) -> Node | None:
+        result: Node | None = self.build(**{name: captures[name] for name in self.parameters if name in captures})
+        return result
+
+
+class Family:
+    """Collects the rules of one file. A rule takes its name and its identity from its function."""
+
+    def __init__(self, name: str, stage: Stage = Stage.BOTH) -> None:
+        self.name, self.stage = name, stage
+        self.rules: list[Rule] = []
+
+    def rule(
+        self,
+        *patterns: str,
+        exact: bool,
+        fires: Example,
+        holds_back: Example | None = None,
+        stage: Stage | None = None,
+        grouped_by: str = "",
+    ) -> Callable[[Callable[..., Node | Sequence[tuple[Node, Node]] | None]], Rule]:
+        def declare(build: Callable[..., Any]) -> Rule:
+            name, identity = build.__name__.replace("_", "-"), (inspect.getdoc(build) or "").split("\n")[0]
+            when = stage or self.stage
+            self.rules.append(
+                Rule(name, self.name, identity, patterns, build, exact, when, fires, holds_back, grouped_by)
+            )
+            return self.rules[-1]
+
+        return declare

@@ -1,0 +1,218 @@
+"""Equality saturation. In each round egglog finds the new matches, the rules answer them, and egglog takes the
+answers in and restores congruence.
+
+Right sides are built in Python because they need shape algebra over symbolic dims, and fold weights.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from egraph.core import query
+from egraph.core.engine import Engine
+from egraph.core.facts import Facts
+from egraph.core.pattern import PatternNode
+from egraph.core.rule import Rule
+from egraph.core.terms import Equation, Signature, Terms, signature
+from egraph.effort import DEFAULT
+from tensor_ir.fold import compact_weight
+from tensor_ir.graph import Graph, Node, origin
+
+MAX_GROWTH = 25
+"""E-nodes for each node of the input, beyond `FREE_NODES`."""
+FREE_NODES = 4000
+_MAX_ARITY = 64
+"""Wider ops stay out of egglog's tables, and so out of every rule's reach."""
+
+
+@dataclass(frozen=True)
+class Saturated:
+    terms: Terms
+    stop_reason: str
+    """ "saturated", "node limit" or "round limit"."""
+
+
+def saturate(
+    graph: Graph,
+    rules: Sequence[Rule],
+    equal: Iterable[tuple[Node, Node]] = (),
+    rounds: int = DEFAULT.rounds,
+    dead_ends: Set[Signature] = frozenset(),
+) -> Saturated:
+    """Saturate a graph, starting from the pairs of values that are known to be `equal`.
+
+    A rule's answer is dropped if it would add one of the `dead_ends`.
+    """
+    with tempfile.TemporaryDirectory(prefix="eaves-") as scratch:
+        run = _Run(Engine(Path(scratch)), graph, rules, dead_ends)
+        pairs = list(equal)
+        # Once a constant is merged, its broadcast would pass for the unfolded one, and never count as fixed.
+        for _, same in pairs:
+            run.terms.add(same, "fold-constants")
+        for value, same in pairs:
+            run.equate(value, same, "fold-constants")
+        return Saturated(run.terms, run.until_done(rounds))
+
+
+class _Run:
+    def __init__(self, engine: Engine, graph: Graph, rules: Sequence[Rule], dead_ends: Set[Signature]) -> None:
+        self.terms = Terms()
+        self._dead_ends = dead_ends
+        self._engine = engine
+        self._facts = Facts(graph, packs_weights=any(rule.family == "kernels" for rule in rules))
+        self._node_limit = FREE_NODES + MAX_GROWTH * len(graph.nodes)
+        self._loaded = 0
+        self._unions: list[tuple[int, int]] = []
+        self._answered: set[tuple[Any, ...]] = set()
+        self._declared: set[tuple[str, int]] = set()
+        self._outboxes: set[str] = set()
+        self._queries: list[tuple[Rule, query.Query]] = []
+        engine.run([*query.PRELUDE, *query.declare_outbox(query.MERGED, 2), query.REPORT_MERGES])
+        for node in graph.nodes:
+            self.terms.add(node)
+        self.terms.brittle.update(map(self.terms.add, self._facts.brittle))
+        self._waiting = [
+            (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id))
+            for rule in rules
+            for term in rule.terms
+        ]
+        self._operand_kinds = {kind for _, each in self._waiting for kind in each.operand_kinds}
+        self._names: set[str] = set()
+        self._followers = [(rule.name, rule.follow) for rule in rules if rule.follow]
+
+    def equate(
+        self,
+        root: Node,
+        value: Node,
+        rule: str,
+        term: PatternNode | None = None,
+        captures: Mapping[str, Any] | None = None,
+    ) -> None:
+        if value.type != root.type:
+            raise AssertionError(f"rule {rule} turns {root.type} into {value.type}")
+        if self._dead_ends and not self._dead_ends.isdisjoint(map(signature, self.terms.unknown(value))):
+            return
+        known = len(self.terms.enodes)
+        pair = self.terms.add(root), self.terms.add(value, rule)
+        if pair[0] in self.terms.brittle:
+            self.terms.brittle.update(range(known, len(self.terms.enodes)))
+        if self.terms.union(*pair):
+            self._unions.append(pair)
+            self.terms.equations.append(Equation(root, value, rule, known, term, captures or {}))
+
+    def until_done(self, rounds: int) -> str:
+        stop_reason = "round limit"
+        for turn in range(rounds):
+            self._load()
+            self._answer(self._matches(["first", "match"] if turn == 0 else ["match"]))
+            if self._is_settled():
+                self._follow()
+            if self._is_settled():
+                return "saturated"
+            if len(self.terms.enodes) > self._node_limit:
+                stop_reason = "node limit"
+                break
+        self._load()
+        if self._followers:
+            self._follow()
+            self._load()
+        return stop_reason
+
+    def _is_settled(self) -> bool:
+        return self._loaded == len(self.terms.enodes) and not self._unions
+
+    def _follow(self) -> None:
+        for name, follow in self._followers:
+            for root, value in follow(self.terms):
+                self.equate(root, value, name)
+
+    def _load(self) -> None:
+        """Give egglog the new nodes and unions, and learn which classes they merge."""
+        tables: dict[str, list[Sequence[int]]] = defaultdict(list)
+        for number, enode in enumerate(self.terms.enodes[self._loaded :], self._loaded):
+            kind, arity = enode.node.op.kind, len(enode.children)
+            tables["NewNode"].append((number,))
+            if compact_weight(enode.node) is not None:
+                tables["NewFixed"].append((number,))
+            if not 0 < arity <= _MAX_ARITY:
+                continue
+            if (kind, arity) not in self._declared:
+                self._declared.add((kind, arity))
+                self._engine.run(query.declare_constructor(kind, arity))
+            self._names.update((kind, enode.node.op.name))
+            tables[f"New_{query.constructor(kind, arity)}"].append((number, enode.op_id, *enode.children))
+            if kind in self._operand_kinds:
+                code = query.KIND_CODES[kind]
+                tables["NewOperand"] += [(code, number, *operand) for operand in enumerate(enode.children)]
+        tables["NewUnion"] += self._unions
+        self._loaded, self._unions = len(self.terms.enodes), []
+        for table, rows in tables.items():
+            self._engine.insert(table, rows)
+        self._engine.run(["(run load 1)", "(run index 1)"])
+        for number, lowest in self._engine.read(query.MERGED):
+            self.terms.union(number, lowest)
+
+    def _start_queries(self) -> None:
+        """Hand egglog the queries whose ops have all appeared. The others cannot match, and would cost time."""
+        waiting = []
+        for rule, each in self._waiting:
+            if not (each.constructors <= self._declared and each.heads <= self._names):
+                waiting.append((rule, each))
+                continue
+            outbox = f"Match{len(each.columns)}"
+            if outbox not in self._outboxes:
+                self._outboxes.add(outbox)
+                self._engine.run(query.declare_outbox(outbox, len(each.columns) + 1))
+            self._engine.run([each.rule(outbox, len(self._queries), "first" if rule.grouped_by else "match")])
+            self._queries.append((rule, each))
+        self._waiting = waiting
+
+    def _matches(self, rulesets: Sequence[str]) -> list[tuple[int, ...]]:
+        self._start_queries()
+        self._engine.run(f"(run {ruleset} 1)" for ruleset in rulesets)
+        rows = sorted(row for outbox in self._outboxes for row in self._engine.read(outbox))
+        self._engine.run(["(run clear 1)"])
+        return rows
+
+    def _answer(self, rows: Sequence[tuple[int, ...]]) -> None:
+        groups: dict[tuple[Rule, Node], list[dict[str, Any]]] = defaultdict(list)
+        for number, *cells in rows:
+            rule, each = self._queries[number]
+            captures = self._captures(each.columns, cells)
+            key = (number, *captures.values())
+            root = captures["root"]
+            if key in self._answered or compact_weight(root) is not None:
+                continue
+            self._answered.add(key)
+            if not rule.exact and self.terms.add(root) in self.terms.brittle:
+                continue
+            if rule.grouped_by:
+                groups[rule, captures[rule.grouped_by]].append(captures)
+            elif len(self.terms.enodes) <= self._node_limit:
+                captures["facts"] = self._facts
+                with origin(*root.sources):
+                    value = rule.apply(captures)
+                if value is not None:
+                    self.equate(root, value, rule.name, each.term, captures)
+        for (rule, _), matches in groups.items():
+            with origin(*(source for match in matches for source in match["root"].sources)):
+                for root, value in rule.build(matches):
+                    self.equate(root, value, rule.name)
+
+    def _captures(self, columns: Sequence[query.Column], cells: Sequence[int]) -> dict[str, Any]:
+        terms, captures = self.terms, dict[str, Any]()
+        for column, cell in zip(columns, cells, strict=True):
+            if column.role == "value":
+                captures[column.name] = terms.value(cell)
+            elif column.role == "op":
+                captures[column.name] = terms.ops[cell]
+            elif column.role == "position":
+                captures[column.name] = cell
+            else:
+                enode = terms.enodes[cell]
+                captures[column.op_name] = terms.ops[enode.op_id]
+                captures[column.name] = tuple([terms.value(child) for child in enode.children])
+        return captures

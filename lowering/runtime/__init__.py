@@ -1,0 +1,1 @@
+"""Compiled programs: calling them, storing them, and compiling them ahead of time."""

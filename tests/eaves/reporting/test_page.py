@@ -1,0 +1,176 @@
+import re
+
+import pytest
+
+import eaves
+from eaves import patterns
+from eaves.reporting.html.page import render_report
+from eaves.reporting.html.subject import Subject
+from eaves.reporting.html.text import amount, pace
+from tensor_ir import build
+from tensor_ir.graph import Graph, origin
+from tensor_ir.types import FLOAT32, TensorType
+from tests.eaves.models import layer, parse
+from tests.eaves.reporting.subjects import HOSTILE, Page, cpu_costs, hostile_model, stack
+
+
+@pytest.fixture(scope="module")
+def result():
+    return eaves.optimize(layer(), "onnx")
+
+
+@pytest.fixture
+def page_with(result):
+    """The page of a report with these fields replaced, on a small pair of graphs or the given one."""
+
+    def render(*graphs, **fields):
+        before, after = graphs or (stack([8] * 3, folded=folded) for folded in (False, True))
+        report = eaves.Report.model_validate(result.report.model_dump() | fields)
+        return Page(render_report(report, Subject("model.onnx", before, after, cpu_costs(), {})))
+
+    return render
+
+
+def headline(page):
+    return page.part("<h1>", "</h1>").text
+
+
+def alerts(page):
+    return page.part("<main>", "<h1>").text
+
+
+def timing(median):
+    return {"median": median, "low": median * 0.9, "high": median * 1.1, "runs": 9}
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx", "gpu:h100", "tpu:v5e"])
+def test_every_target_has_a_whole_report(target):
+    result = eaves.optimize(layer(), target, verify=False)
+    page, report = Page(result.report_html()), result.report
+    assert headline(page) == f"{pace(report.before.predicted_seconds, report.after.predicted_seconds)} predicted"
+    for side in ("before", "after"):
+        assert "<circle" in page.part(f'<figure class="{side}">', "</figure>").html
+    assert bool(re.search("has not run on it|nor run on it", page.text)) == (":" in target)
+    assert "2 transpose" in page.part('<section id="changes">', "</section>").text
+    assert all(rule in page.part('<section id="rules">', "</section>").text for rule in report.rule_sources)
+
+
+def test_a_passed_check_says_how_it_was_made(result):
+    page = Page(result.report_html())
+    verdict = page.part('<section id="verdict">', "</section>").text
+    assert f"✓ Verified Matches {result.report.verification.reference}." in verdict
+    assert "Nothing was timed" in verdict and "measured" not in verdict
+    assert 'role="alert"' not in page.html
+
+
+@pytest.mark.parametrize(
+    ("fields", "title", "words"),
+    [
+        ({"verification": {"status": "unchecked", "reason": "it cannot run"}}, "UNCHECKED", "it cannot run"),
+        ({"verification": {"status": "skipped"}}, "NOT VERIFIED", "switched off"),
+        ({"fallback": "used no rules: y differs"}, "FALLBACK", "used no rules: y differs"),
+    ],
+)
+def test_doubts_stand_in_the_title_and_above_the_headline(page_with, fields, title, words):
+    page = page_with(**fields)
+    assert page.part("<title>", "</title>").text.startswith(title)
+    assert words in alerts(page)
+    assert ("✓ Verified" in page.text) == ("fallback" in fields)
+
+
+@pytest.mark.parametrize(
+    ("optimized", "expected", "is_noise"),
+    [(0.002, "2.50\u00d7 faster", False), (0.0049, "1.02\u00d7 faster", True), (0.008, "No faster", False)],
+)
+def test_a_measurement_takes_the_headline(page_with, optimized, expected, is_noise):
+    times = {"plain": timing(0.005), "optimized": timing(optimized)}
+    page = page_with(measurement=times | {"kept_plain": optimized > 0.005, "shapes": {"x": [2, 64]}})
+    assert ("may be noise" in page.text) == is_noise
+    assert headline(page) == f"{expected} measured"
+    assert "5 ms (4.5 ms to 5.5 ms)" in page.text
+    assert page.part('<section id="roofline">', "</h2>").text == "Roofline predicted"
+
+
+def test_a_rule_is_credited_with_the_regions_that_it_touched(page_with):
+    page = page_with(rules={"idle": 9}, rule_sources={"once": ["scale0"], "twice": ["product0", "scale0", "scale1"]})
+    rows = re.findall(r"(idle|once|twice) \d+ ([\d.]+|\u2013)", page.part('<section id="rules">', "</section>").text)
+    assert [rule for rule, _ in rows] == ["twice", "once", "idle"]
+    assert float(rows[0][1]) == pytest.approx(2 * float(rows[1][1]), rel=0.02)
+
+
+def test_a_composite_is_one_op_and_an_unused_pattern_says_why():
+    @patterns.composite(domain="com.example")
+    def dense(x: patterns.Tensor, w: patterns.Constant):
+        return patterns.tanh(x @ w)
+
+    @patterns.composite(domain="com.example")
+    def absent(x: patterns.Tensor):
+        return patterns.relu(patterns.tanh(x))
+
+    result = eaves.optimize(layer(), "onnx", patterns=[dense, absent], verify=False)
+    page = Page(result.report_html())
+    assert "\u2192 dense " in page.part("<summary>", "</summary>").text
+    assert " ".join(f"Not used: {result.report.patterns['absent'].reason}".split()) in page.text
+
+
+def test_hostile_names_stay_text_and_nothing_is_loaded(tmp_path):
+    path = tmp_path / "<i>\udcff.onnx"
+    path.write_bytes(hostile_model().SerializeToString())
+    page = Page(eaves.optimize(path, "onnx").report_html().encode().decode())
+    assert f"{HOSTILE}x" in page.text and f"{HOSTILE}\\u202e\\x1b0" in page.text and "<i>\\udcff.onnx" in page.text
+    assert not {"script", "img", "i", "link", "a"} & {tag for tag, _ in page.elements}
+    assert not {"src", "href", "style", "onerror"} & {name for _, attributes in page.elements for name in attributes}
+    assert not re.search(r"url\(|@import|https?:", page.html)
+    assert "default-src 'none'" in page.part("<head>", "<title>").html
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(float[2] x) => (float[2] y) { y = Identity(x) }",
+        "(float[2,3] x) => (float[3,2] y) { y = Transpose(x) }",
+        "(float[0,3] x) => (float[0,3] y) { y = Relu(x) }",
+        "() => (float y) { y = Constant<value_float = 1.0>() }",
+        "(string[2] x) => (string[4] y) { y = Concat<axis = 0>(x, x) }",
+        "(float[2] x) => (float[2] y, float[2] z) { y, z = custom.Pair(x) }",
+    ],
+)
+def test_a_model_with_nothing_to_gain_has_a_report(body):
+    page = Page(eaves.optimize(parse(body), "onnx", verify=False).report_html())
+    assert headline(page) == "No faster predicted"
+    assert "No op changed." in page.text
+
+
+def test_five_thousand_nodes_in_repeated_layers_are_one_drawing(page_with):
+    page = page_with(*(stack([8] * 1251, folded=folded) for folded in (False, True)))
+    assert "1,250 regions changed, in 1 way." in page.text
+    assert len(page.elements) < 500
+
+
+def test_five_thousand_nodes_with_no_repeats_are_capped_and_say_so(page_with):
+    inputs = [build.parameter(f"x{size}", TensorType(FLOAT32, (size, 3 * size))) for size in range(1, 101)]
+
+    def chains(function):
+        outputs = []
+        for length, x in enumerate(inputs, 1):
+            with origin(f"chain{length}"):
+                for _ in range(length):
+                    x = build.call(function, x)
+            outputs.append(x)
+        return Graph(tuple(inputs), tuple(outputs))
+
+    page = page_with(chains("tanh"), chains("neg"), inputs={f"x{number}": "float32[1]" for number in range(5000)})
+    assert "Not drawn: 76 more ways, in 76 regions" in page.text
+    assert "Not drawn: 73 more ops." in page.text
+    assert "And 4,960 more." in page.text
+    assert len(page.html) < 500_000
+
+
+def test_amounts():
+    assert amount(-2.5e-6, "s") == "\u22122.5\u00a0\u00b5s"
+    assert [pace(1, after) for after in (0.001, 0.999, 2, 0)] == [
+        "1,000\u00d7 faster",
+        "No faster",
+        "2.00\u00d7 slower",
+        "No work left",
+    ]
