@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from eaves.bundle.archive import open_bundle
 from eaves.report import Record
-from tensor_ir.ops.control import Result, Store
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.control import GetTupleElement, Store
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 
-_NOT_COUNTED = (Constant, Parameter, Result, Store)
+_NOT_COUNTED = (ConstantOp, Parameter, GetTupleElement, Store)
 
 
 class Description(Record):

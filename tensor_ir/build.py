@@ -11,10 +11,10 @@ from tensor_ir.errors import TypeRuleError
 from tensor_ir.fold import folded
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op, require
-from tensor_ir.ops.control import Result
+from tensor_ir.ops.control import GetTupleElement
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.types import DType, TupleType, Type
@@ -33,7 +33,7 @@ def results(node: Node) -> list[Node]:
     """Each result of an op that may have several."""
     if not isinstance(node.type, TupleType):
         return [node]
-    return [Node(Result(index), [node]) for index in range(len(node.type.items))]
+    return [Node(GetTupleElement(index), [node]) for index in range(len(node.type.items))]
 
 
 def parameter(label: str, type_: Type) -> Node:
@@ -41,7 +41,7 @@ def parameter(label: str, type_: Type) -> Node:
 
 
 def constant(value: Weight | ArrayLike, dtype: DTypeLike | None = None) -> Node:
-    return Node(Constant(value if isinstance(value, Weight) else Weight.of(np.asarray(value, dtype))))
+    return Node(ConstantOp(value if isinstance(value, Weight) else Weight.of(np.asarray(value, dtype))))
 
 
 def full(shape: Sequence[Dim], value: float, dtype: DType) -> Node:

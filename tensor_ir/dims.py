@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 class Atom:
     """A symbol (no arguments), or a function of two dims that has no polynomial form."""
 
+    stored_as = "Atom"
     name: str
     arguments: tuple[Dim, ...] = ()
 
@@ -30,6 +31,7 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class SymbolicDim:
     """A sum of products of atoms, in a canonical order. Never a plain constant."""
 
+    stored_as = "SymbolicDim"
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:

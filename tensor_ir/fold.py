@@ -1,6 +1,6 @@
 """Constant folding, done as nodes are built. It records how to compute a large weight, and computes nothing.
 
-A fixed value has one of two forms: a `Constant`, or a `Broadcast` of one, which is never written out.
+A fixed value has one of two forms: a `ConstantOp`, or a `Broadcast` of one, which is never written out.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tensor_ir.dims import is_static, static
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose, moves_only_units
 from tensor_ir.types import Array, TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
@@ -22,7 +22,7 @@ _MAX_STRETCHED_ELEMENTS = 1 << 26
 def compact_weight(node: Node) -> Weight | None:
     """The weight behind a fixed value, with size 1 on the axes that are broadcast."""
     op = node.inputs[0].op if isinstance(node.op, Broadcast) else node.op
-    return op.weight if isinstance(op, Constant) else None
+    return op.weight if isinstance(op, ConstantOp) else None
 
 
 def constant_value(node: Node) -> Array | None:
@@ -52,7 +52,7 @@ def _stretched(weight: Weight, type_: TensorType) -> Weight:
 
 
 def _as_node(weight: Weight, type_: TensorType) -> Node:
-    node = Node(Constant(weight))
+    node = Node(ConstantOp(weight))
     return node if weight.type == type_ else Node(Broadcast(type_.shape), [node])
 
 

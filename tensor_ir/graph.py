@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.types import Type, Typed
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
@@ -76,7 +76,7 @@ class Graph:
 
     def weights(self) -> list[Weight]:
         """The distinct constants, those of regions included, in a fixed order."""
-        return list(dict.fromkeys(node.op.weight for node in self.all_nodes() if isinstance(node.op, Constant)))
+        return list(dict.fromkeys(node.op.weight for node in self.all_nodes() if isinstance(node.op, ConstantOp)))
 
     def rebuild(self, make: Callable[[Node, list[Node]], Node]) -> Graph:
         """A copy in which `make(node, new_operands)` stands for each node."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast
 from tensor_ir.types import TensorType, Type
 
@@ -27,7 +27,7 @@ def peak_bytes(graph: Graph, sized: Callable[[Type], Type], *, stores_broadcasts
             if isinstance(node.op, Broadcast) and not stores_broadcasts and node not in kept:
                 held[node] = held[node.inputs[0]]
             else:
-                held[node] = 0 if isinstance(node.op, Constant) else bytes_of(node.type)
+                held[node] = 0 if isinstance(node.op, ConstantOp) else bytes_of(node.type)
             live += held[node]
             peak = max(peak, live + max((peaks[region] for region in node.op.regions), default=0))
             for operand in node.inputs:

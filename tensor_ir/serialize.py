@@ -2,6 +2,7 @@
 
 An op's attributes are written and checked by the annotations of its dataclass, so a new op needs no code here,
 and nothing is built from a file but what those annotations name. Attributes at their defaults are left out.
+An op is stored under its `kind` and any other record under its `stored_as`, so classes can be renamed. Fields cannot.
 """
 
 import base64
@@ -80,7 +81,7 @@ def _encode(value: Any, numbers: Mapping[object, int]) -> Any:
     for field in stored:
         if type(getattr(value, field.name)) is type(field.default) and getattr(value, field.name) == field.default:
             del written[field.name]
-    return {value.kind if isinstance(value, Op) else type(value).__name__: written}
+    return {value.kind if isinstance(value, Op) else value.stored_as: written}
 
 
 def decode_graph(data: Any, read_weight: Callable[[int, TensorType], Array]) -> Graph:
@@ -147,7 +148,7 @@ class _Decoder:
 
 def _record(tag: str, base: Any) -> Any:
     if not issubclass(base, Op):
-        return base if tag == base.__name__ else None
+        return base if tag == base.stored_as else None
     if tag not in OP_TABLE:
         raise ValueError(f"the op {tag!r} is unknown to this version")
     return OP_TABLE[tag] if issubclass(OP_TABLE[tag], base) else None

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Reshape, Transpose
 from tensor_ir.weights import Weight
 
@@ -23,9 +23,9 @@ def keep_ties(graph: Graph) -> Graph:
         return graph
 
     def unfolded(node: Node, operands: list[Node]) -> Node:
-        if not isinstance(node.op, Constant) or counts[(chain := arrangements(node.op.weight))[-1]] == 1:
+        if not isinstance(node.op, ConstantOp) or counts[(chain := arrangements(node.op.weight))[-1]] == 1:
             return Node(node.op, operands)
-        value = Node(Constant(chain.pop()))
+        value = Node(ConstantOp(chain.pop()))
         for op in filter(None, (step.op for step in reversed(chain))):
             value = Node(op, [value])
         return value

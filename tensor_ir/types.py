@@ -44,6 +44,7 @@ def widened(array: Array) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
+    stored_as = "TensorType"
     dtype: DType
     shape: Shape
 
@@ -69,8 +70,9 @@ class TensorType:
 
 @dataclass(frozen=True, slots=True)
 class TupleType:
-    """What an op with several results gives. `Result` picks one."""
+    """What an op with several results gives. `GetTupleElement` picks one."""
 
+    stored_as = "TupleType"
     items: tuple[Type, ...]
 
     def __str__(self) -> str:
@@ -81,6 +83,7 @@ class TupleType:
 class OpaqueType:
     """A value that only opaque ops handle: a sequence, a string, a tensor of unknown rank."""
 
+    stored_as = "OpaqueType"
     description: str
     payload: bytes = b""
 

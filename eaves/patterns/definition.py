@@ -22,7 +22,7 @@ from tensor_ir.evaluate import run
 from tensor_ir.fold import derive
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall, spliced
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.types import Array, TensorType, TupleType, Type
 from tensor_ir.weights import Weight
 
@@ -162,7 +162,7 @@ def _require_results(pattern: Graph, types: Sequence[Type], role: str) -> None:
 def _weight(node: Node) -> Weight:
     """Of a constant under any moves."""
     *moves, source = unmoved(node)
-    assert isinstance(source.op, Constant)
+    assert isinstance(source.op, ConstantOp)
     weight = source.op.weight
     for move in reversed(moves):
         weight = derive(move.op, [weight], move.tensor)
@@ -171,7 +171,7 @@ def _weight(node: Node) -> Weight:
 
 def _folded(node: Node) -> Node:
     *moves, value = unmoved(node)
-    if not isinstance(value.op, Constant):
+    if not isinstance(value.op, ConstantOp):
         return node
     for move in reversed(moves):
         value = build.apply(move.op, value)

@@ -7,7 +7,7 @@ import numpy as np
 from tensor_ir.dims import SymbolicDim
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
 
@@ -24,7 +24,7 @@ def graph_text(graph: Graph) -> str:
 
 def op_text(op: Op) -> str:
     """The op's name, and the attributes that the name does not tell and that are not at their defaults."""
-    if isinstance(op, Constant):
+    if isinstance(op, ConstantOp):
         return f"constant {_weight_text(op.weight)}"
     if isinstance(op, Parameter):
         return f"input {op.label!r}"

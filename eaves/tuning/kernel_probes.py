@@ -21,7 +21,7 @@ from tensor_ir.ops.kernels.integer import QUAD, ByteKernel
 from tensor_ir.ops.kernels.matmul import BottleneckKernel, ConvKernel, DepthwiseKernel, MatmulKernel, WinogradKernel
 from tensor_ir.ops.kernels.packing import PANEL, panels
 from tensor_ir.ops.kernels.rows import NormKernel, PlainKernel
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Concat, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Pool, Sweep
@@ -99,7 +99,7 @@ def repeated(graph: Graph) -> tuple[Graph, int]:
     last = graph.outputs[0]
 
     def after_last(node: Node, operands: list[Node]) -> Node:
-        if isinstance(node.op, Constant):
+        if isinstance(node.op, ConstantOp):
             return placeholder_weight(node.tensor)
         return Node(node.op, operands) if operands else last
 

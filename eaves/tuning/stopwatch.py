@@ -14,7 +14,7 @@ from lowering.to_jax.trace import argument_weights
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import FLOAT32, Array, TensorType
 
 _COLD_BYTES = 128 << 20
@@ -58,7 +58,7 @@ class _Runner:
         weights = {w: build.parameter(f"weight {n}", w.type) for n, w in enumerate(argument_weights(graph))}
 
         def with_weights_as_inputs(node: Node, operands: list[Node]) -> Node:
-            if isinstance(node.op, Constant):
+            if isinstance(node.op, ConstantOp):
                 return weights.get(node.op.weight, node)
             return Node(node.op, operands) if operands else node
 

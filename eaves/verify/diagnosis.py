@@ -26,7 +26,7 @@ from tensor_ir.errors import listed
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.control import Opaque, RegionOp, Result
+from tensor_ir.ops.control import GetTupleElement, Opaque, RegionOp
 from tensor_ir.ops.foreign import Foreign
 from tensor_ir.ops.leaves import Parameter, Random
 from tensor_ir.ops.movement import Broadcast
@@ -111,7 +111,7 @@ class Diagnosis:
         nodes, probe = computed_tensors(graph), Probe(graph, inputs)
         probe.known = dict(zip(nodes, self._on_target(exposing(graph, nodes))(inputs).values(), strict=True))
         for node in nodes:
-            if (rule := self._builder(node)) and not isinstance(node.op, RegionOp | Result):
+            if (rule := self._builder(node)) and not isinstance(node.op, RegionOp | GetTupleElement):
                 difference = self._difference(probe.known[node], *probe.values([Node(node.op, node.inputs)]))
                 if difference.problem:
                     return (

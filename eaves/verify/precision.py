@@ -6,7 +6,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.foreign import Foreign
-from tensor_ir.ops.leaves import Constant, Parameter, Random
+from tensor_ir.ops.leaves import ConstantOp, Parameter, Random
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, TopK
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorType, TupleType, is_float, is_integer
 
@@ -33,7 +33,7 @@ def quantizes_activations(graph: Graph) -> bool:
 
 
 def _variable(graph: Graph) -> set[Node]:
-    return _downstream(graph, lambda node: not node.inputs and not isinstance(node.op, Constant))
+    return _downstream(graph, lambda node: not node.inputs and not isinstance(node.op, ConstantOp))
 
 
 def random_outputs(graph: Graph) -> set[str]:

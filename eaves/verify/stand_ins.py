@@ -17,7 +17,7 @@ from tensor_ir.errors import TypeRuleError
 from tensor_ir.evaluate import run
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.control import Opaque, Result
+from tensor_ir.ops.control import GetTupleElement, Opaque
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.types import FLOAT32, TensorType, Type
 
@@ -51,7 +51,7 @@ def _replaced(node: Node, operands: list[Node]) -> Node:
         variable = [x for x in operands if compact_weight(x) is None and x.tensor.size]
         flat = [build.convert(build.reshape(x, [x.tensor.size]), FLOAT32) for x in variable]
         return _shaped(build.concat(flat or [build.constant([1], FLOAT32)], 0), node.type)
-    if isinstance(op, Result) and isinstance(node.inputs[0].op, Opaque):
+    if isinstance(op, GetTupleElement) and isinstance(node.inputs[0].op, Opaque):
         return _shaped(operands[0], node.type)
     return Node(op.with_regions([region.rebuild(_replaced) for region in op.regions]), operands)
 

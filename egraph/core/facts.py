@@ -10,7 +10,7 @@ from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.kernels.integer import ByteKernel
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
@@ -42,12 +42,12 @@ class Facts:
 
     def is_tied(self, constant: Node) -> bool:
         """Whether a matmul reads this constant too, in any arrangement."""
-        return isinstance(constant.op, Constant) and arrangements(constant.op.weight)[-1] in self._multiplied
+        return isinstance(constant.op, ConstantOp) and arrangements(constant.op.weight)[-1] in self._multiplied
 
     @cached_property
     def _multiplied(self) -> set[Weight]:
         read = (x for x, users in self.users.items() if any(isinstance(user.op, Dot | Transpose) for user in users))
-        return {arrangements(x.op.weight)[-1] for x in read if isinstance(x.op, Constant)}
+        return {arrangements(x.op.weight)[-1] for x in read if isinstance(x.op, ConstantOp)}
 
     @cached_property
     def partly_used(self) -> set[Node]:

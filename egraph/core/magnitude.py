@@ -13,7 +13,7 @@ from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.composite import LayerNorm, RmsNorm
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import BOOL, TensorType, is_float, widened
 from tensor_ir.walk import post_order
 
@@ -64,7 +64,7 @@ class Magnitudes:
         op = node.op
         if not isinstance(node.type, TensorType):
             return math.inf
-        if isinstance(op, Constant):
+        if isinstance(op, ConstantOp):
             values = widened(op.weight.load())
             return float(np.max([abs(float(values.max(initial=0))), abs(float(values.min(initial=0)))]))
         if not is_float(node.dtype):

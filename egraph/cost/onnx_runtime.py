@@ -17,11 +17,11 @@ from egraph.cost.onnx_matmul import (
 )
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.composite import LayerNorm, OverAxes, RmsNorm, Softmax
-from tensor_ir.ops.control import Opaque, Result
+from tensor_ir.ops.control import GetTupleElement, Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.leaves import Constant, DimValues, Iota, Parameter
+from tensor_ir.ops.leaves import ConstantOp, DimValues, Iota, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv
@@ -101,7 +101,7 @@ class OnnxRuntimeCosts:
     def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         stored = [STORED] * len(operands)
         tensors = [operand.type for operand in operands if isinstance(operand.type, TensorType)]
-        if isinstance(op, Parameter | Constant | Result):
+        if isinstance(op, Parameter | ConstantOp | GetTupleElement):
             return [_offer(STORED, stored, 0)]
         if isinstance(op, Opaque):
             written = result.nbytes if isinstance(result, TensorType) else 0

@@ -16,14 +16,14 @@ from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import OverAxes, RmsNorm
-from tensor_ir.ops.control import Cell, RegionOp, Result, Store, While
+from tensor_ir.ops.control import Cell, GetTupleElement, RegionOp, Store, While
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.kernels.rows import PlainKernel
-from tensor_ir.ops.leaves import Constant, Iota, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Iota, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
@@ -64,7 +64,7 @@ class Roofline:
     def _computed(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         stored, fused = (STORED,) * len(operands), (FUSED,) * len(operands)
         speeds, moving = self._profile.bytes_per_second, self._xla.moving
-        if isinstance(op, Parameter | Constant | Result | Store):
+        if isinstance(op, Parameter | ConstantOp | GetTupleElement | Store):
             return [Offer(STORED, stored, 0)]
         if isinstance(op, While) and op.cell and isinstance(result, TupleType):
             return [Offer(STORED, stored, self._recurring(op.cell, result.items[-1]))]

@@ -9,7 +9,7 @@ from egraph.cost.pricing import Pricing
 from egraph.extract import ExtractionProblem, extract
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 
 _SECONDS_PER_NODE = 2e-8
 _SECONDS_PER_REWRITE = 4e-9
@@ -65,7 +65,7 @@ class Chooser:
         def cost(enode: ENode | None, offer: Offer) -> float:
             if enode is None:
                 return offer.seconds
-            if isinstance(enode.node.op, Constant):
+            if isinstance(enode.node.op, ConstantOp):
                 return offer.seconds + seconds_per_weight_byte * enode.node.tensor.nbytes
             return offer.seconds + _SECONDS_PER_NODE + _SECONDS_PER_REWRITE * bool(enode.rule)
 

@@ -9,7 +9,7 @@ from egraph.patterns.steps import CONSTANT, Step
 from tensor_ir.dims import Shape, is_static
 from tensor_ir.graph import Node
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
 
 _ABSENT = 8
@@ -36,7 +36,7 @@ def candidates(parameter: Step, found: Found, classes: Classes, anchor: int) -> 
             distances[node][number] = abs(depth - expected)
     nodes = sorted(distances, key=lambda node: sum(distances[node].values()) - _ABSENT * len(distances[node]))
     nodes = nodes or unmoved(classes.terms.value(anchor))[:0:-1]
-    if not nodes or not isinstance(unmoved(nodes[0])[-1].op, Constant):
+    if not nodes or not isinstance(unmoved(nodes[0])[-1].op, ConstantOp):
         return nodes
     broadcasts = all(isinstance(found.ways[step].op, Elementwise) for step, _ in uses)
     moved = any(step.operands[position].moves for step, position in uses)

@@ -13,7 +13,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import FUNCTIONS, Elementwise
-from tensor_ir.ops.leaves import Constant, Parameter
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.types import Array
 
 
@@ -37,7 +37,7 @@ class Fit:
 def described(node: Node) -> str:
     if isinstance(node.op, Parameter):
         return f"the input {node.op.label!r}"
-    if isinstance(node.op, Constant):
+    if isinstance(node.op, ConstantOp):
         values = elements(node)
         return f"a constant of {node.type}" if values is None else f"the constant {_shown(values)}"
     return node.op.name + "".join(f" (node {source!r})" for source in node.sources[:1])
@@ -114,7 +114,7 @@ class Fits:
 
     def _leaf_difference(self, step: Step, value: int) -> str:
         node = self._source_node(value)
-        fixed = isinstance(node.op, Constant)
+        fixed = isinstance(node.op, ConstantOp)
         remedy = " (bind it with `constants`)" * isinstance(node.op, Parameter)
         if step.kind == CONSTANT and not fixed:
             return f"{step.name!r} must be a constant, {self._instead(value)}{remedy}"

@@ -13,7 +13,7 @@ from egraph.patterns.rule import PatternRule
 from egraph.patterns.steps import PatternError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall, spliced
-from tensor_ir.ops.control import Result
+from tensor_ir.ops.control import GetTupleElement
 from tensor_ir.walk import post_order
 
 
@@ -89,7 +89,7 @@ def _without_shields(graph: Graph) -> Graph:
 
     def copy(node: Node, operands: list[Node]) -> Node:
         op = node.op
-        if isinstance(op, Result) and node.inputs[0] in inlined:
+        if isinstance(op, GetTupleElement) and node.inputs[0] in inlined:
             return inlined[node.inputs[0]][op.index]
         if not isinstance(op, NamedCall):
             op = op.with_regions([_without_shields(region) for region in op.regions])

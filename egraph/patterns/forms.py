@@ -18,7 +18,7 @@ from tensor_ir.ops.base import Op
 from tensor_ir.ops.composite import LayerNorm, OverAxes, RmsNorm
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv
@@ -126,7 +126,7 @@ class Forms:
         op, shapes = node.op, [x.shape for x in node.inputs]
         key: Hashable = op, tuple(shapes)
         match op:
-            case Constant(weight):
+            case ConstantOp(weight):
                 array = weight.load().ravel()
                 if (array == array[:1]).all():
                     return Form(self._core(("number", self._literal(array[:1]))), 0, _merged([(array.size, 0)]))

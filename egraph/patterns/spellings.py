@@ -11,7 +11,7 @@ from tensor_ir.build import call, mul
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall, spliced
 from tensor_ir.ops.composite import LayerNorm, OverAxes, Softmax
-from tensor_ir.ops.control import Result
+from tensor_ir.ops.control import GetTupleElement
 from tensor_ir.types import is_float
 
 FAMILY = Family(_NAME, Stage.ALGEBRA)
@@ -84,7 +84,7 @@ def _call(s: Sketch) -> Node:
 def reopening(names: Collection[str]) -> Rule:
     """For composites that were chosen on cost, and must win again once the body could be scheduled."""
 
-    def reopen_composite(pick: Result, op: NamedCall, operands: tuple[Node, ...]) -> Node | None:
+    def reopen_composite(pick: GetTupleElement, op: NamedCall, operands: tuple[Node, ...]) -> Node | None:
         """composite(x) = its body"""
         return spliced(op.body, operands)[pick.index] if op.label in names else None
 

@@ -17,7 +17,7 @@ from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.kernels.packing import half_type
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Concat, Pad
 from tensor_ir.ops.window import Conv, Sweep
 from tensor_ir.types import FLOAT16, INT32, is_float
@@ -48,7 +48,7 @@ def _scaled(
         return None  # x * 1 is in x's own class, so each scaled weight would be scaled again.
     if compact(weight).tensor.size <= SMALL_ELEMENTS and _largest(weight) > _HUGE:
         return None
-    if facts.packs_weights and isinstance(weight.op, Constant) and half_type(weight.op.weight) is not None:
+    if facts.packs_weights and isinstance(weight.op, ConstantOp) and half_type(weight.op.weight) is not None:
         return None  # It would no longer fit in 16 bits, and a kernel applies a scale for nothing.
     scale = build.reshape(scale, (dim for dim in scale.shape if dim != 1))
     scale = build.transpose(scale, (varying.index(label) for label in labels if label in varying))

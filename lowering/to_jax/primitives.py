@@ -16,7 +16,7 @@ from lowering.to_jax import orderings
 from lowering.to_jax.elementwise import JAX_FUNCTIONS, convert
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot
-from tensor_ir.ops.control import Result, Store
+from tensor_ir.ops.control import GetTupleElement, Store
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Bitcast, Elementwise
 from tensor_ir.ops.foreign import Foreign
@@ -53,8 +53,8 @@ def _iota(op: Iota) -> jax.Array:
     return lax.broadcasted_iota(op.dtype, (op.length,), 0)
 
 
-@lowers(Result)
-def _result(op: Result, results: Sequence[jax.Array]) -> jax.Array:
+@lowers(GetTupleElement)
+def _result(op: GetTupleElement, results: Sequence[jax.Array]) -> jax.Array:
     return results[op.index]
 
 

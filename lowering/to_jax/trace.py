@@ -20,7 +20,7 @@ from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import If, Store, While
-from tensor_ir.ops.leaves import Constant, Random
+from tensor_ir.ops.leaves import ConstantOp, Random
 from tensor_ir.types import TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
@@ -94,7 +94,7 @@ class Tracer:
             return self.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
         op = self._sized(op)
         match op:
-            case Constant(weight):
+            case ConstantOp(weight):
                 return jnp.asarray(self.weights[weight] if weight.type.size > SMALL_ELEMENTS else weight.load())
             case NamedCall(bodies=(*_, inner)):
                 return lower_call(op, operands, self.weights, lambda w, x: replace(self, weights=w).trace(inner, x))

@@ -13,7 +13,7 @@ from tensor_ir.types import TensorType
 
 
 @dataclass(frozen=True)
-class Attention(Composite):
+class Attention(Composite, kind="attention"):
     """mix(softmax(score(q, k)), v), where the softmax runs over the axes that `mix` sums.
 
     An optional fourth operand masks the scores, and has size 1 on the axes that share it. It is added to them,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -32,14 +31,16 @@ def require_axes(axes: Sequence[int], x: TensorType) -> None:
 @dataclass(frozen=True)
 class Op:
     kind: ClassVar[str]
-    """The key in `OP_TABLE`, which bundles store."""
+    """Its name in rule patterns and in bundles, which never changes."""
     arity: ClassVar[int | None] = 1
     """The number of operands, or None where it varies."""
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
-        if not abstract:
-            cls.kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
-            OP_TABLE[cls.kind] = cls
+    def __init_subclass__(cls, kind: str | None) -> None:
+        """A base class of ops has no `kind`."""
+        if kind is not None:
+            if OP_TABLE.setdefault(kind, cls) is not cls:
+                raise TypeError(f"there is already an op of kind {kind!r}")
+            cls.kind = kind
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ INT8 = np.dtype(np.int8)
 
 
 @dataclass(frozen=True)
-class ByteDot(Composite):
+class ByteDot(Composite, kind="byte_dot"):
     """A product of int8 operands, summed in int32. Kernels for it never widen the operands in memory."""
 
     arity = 2

@@ -14,7 +14,7 @@ from tensor_ir.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class NamedCall(RegionOp):
+class NamedCall(RegionOp, kind="named_call"):
     """Runs its body on its operands. No rule looks inside, and writers emit it whole.
 
     In a bundle it may have a second region, which is its implementation and runs in place of the body.

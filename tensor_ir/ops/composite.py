@@ -11,7 +11,7 @@ from tensor_ir.types import FLOAT32, Array, TensorType, Type, is_float
 
 
 @dataclass(frozen=True)
-class Composite(Op, abstract=True):
+class Composite(Op, kind=None):
     def expand(self, *operands: Any) -> Node:
         raise NotImplementedError
 
@@ -32,7 +32,7 @@ def _in_full_precision(x: Node) -> Node:
 
 
 @dataclass(frozen=True)
-class OverAxes(Composite, abstract=True):
+class OverAxes(Composite, kind=None):
     """Rescales its operand by statistics over `axes`, which narrow floats take in float32."""
 
     axes: tuple[int, ...]
@@ -44,7 +44,7 @@ class OverAxes(Composite, abstract=True):
 
 
 @dataclass(frozen=True)
-class Softmax(OverAxes):
+class Softmax(OverAxes, kind="softmax"):
     def parts(self, x: Node) -> tuple[Node, Node]:
         """The numerator and its sum."""
         raised = build.call("exp", build.sub(x, build.reduce("max", x, self.axes)))
@@ -56,7 +56,7 @@ class Softmax(OverAxes):
 
 
 @dataclass(frozen=True)
-class RmsNorm(OverAxes):
+class RmsNorm(OverAxes, kind="rms_norm"):
     """x / sqrt(mean(x * x) + epsilon), without a weight."""
 
     epsilon: float
@@ -68,7 +68,7 @@ class RmsNorm(OverAxes):
 
 
 @dataclass(frozen=True)
-class LayerNorm(OverAxes):
+class LayerNorm(OverAxes, kind="layer_norm"):
     """The RMS norm of x - mean(x), without a weight or a bias."""
 
     epsilon: float

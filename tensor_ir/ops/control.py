@@ -21,7 +21,7 @@ def _types(nodes: Sequence[Any]) -> tuple[Type, ...]:
 
 
 @dataclass(frozen=True)
-class Result(Op):
+class GetTupleElement(Op, kind="result"):
     """One of an op's several results."""
 
     index: int
@@ -34,7 +34,7 @@ class Result(Op):
 
 
 @dataclass(frozen=True)
-class Store(Op):
+class Store(Op, kind="store"):
     """The operand, written to memory: the compiler may not fuse its producer into its consumers."""
 
     def infer(self, x: TensorType) -> Type:
@@ -45,7 +45,7 @@ class Store(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegionOp(Op, abstract=True):
+class RegionOp(Op, kind=None):
     arity = None
     bodies: tuple[Graph, ...] = ()
     captures: int = 0
@@ -68,7 +68,7 @@ class RegionOp(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class If(RegionOp):
+class If(RegionOp, kind="if"):
     """Operands: a boolean scalar, then the captures. Bodies: the true branch and the false one."""
 
     def infer(self, flag: Type, *captured: Type) -> Type:
@@ -94,7 +94,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class While(RegionOp):
+class While(RegionOp, kind="while"):
     """Operands: the first state, then the captures. Bodies: the test and the step, which both take all of these."""
 
     cell: Cell | None = field(default=None, metadata={"stored": False})
@@ -113,7 +113,7 @@ class While(RegionOp):
 
 
 @dataclass(frozen=True)
-class Opaque(RegionOp):
+class Opaque(RegionOp, kind="opaque"):
     """An op of the source format that passes through untouched. Only its reader and writer understand `payload`.
 
     Equal opaque ops on equal operands are merged, so a reader gives each one that may be random its own `serial`.

@@ -21,7 +21,7 @@ _INDEX = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
-class _Tapped(Composite, abstract=True):
+class _Tapped(Composite, kind=None):
     sweeps: tuple[Sweep, ...]
 
     def _shape(self, x: TensorType) -> tuple[Dim, ...]:
@@ -34,7 +34,7 @@ class _Tapped(Composite, abstract=True):
 
 
 @dataclass(frozen=True)
-class ShiftedMax(_Tapped):
+class ShiftedMax(_Tapped, kind="shifted_max"):
     """A max pool as one comparison per tap."""
 
     def infer(self, x: TensorType) -> TensorType:
@@ -48,7 +48,7 @@ class ShiftedMax(_Tapped):
 
 
 @dataclass(frozen=True)
-class ShiftedSum(_Tapped):
+class ShiftedSum(_Tapped, kind="shifted_sum"):
     """A depthwise convolution as one multiply-add per tap. The kernel is (taps, channels)."""
 
     arity = 2
@@ -71,7 +71,7 @@ class ShiftedSum(_Tapped):
 
 
 @dataclass(frozen=True)
-class Patches(_Tapped):
+class Patches(_Tapped, kind="patches"):
     """Each window's elements side by side on the last axis, tap after tap."""
 
     def infer(self, x: TensorType) -> TensorType:

@@ -13,7 +13,7 @@ from tensor_ir.types import Array, TensorType, widened
 
 
 @dataclass(frozen=True)
-class Dot(Op):
+class Dot(Op, kind="dot"):
     """A two-operand einsum. `left` and `right` label the operands' axes.
 
     Axis i of the result has label i. The labels from `rank` up are summed over: they occur on both sides,

@@ -94,7 +94,7 @@ FUNCTIONS: dict[str, Function] = {
 
 
 @dataclass(frozen=True)
-class Elementwise(Op):
+class Elementwise(Op, kind="elementwise"):
     """One of `FUNCTIONS`. Only "convert" has `to`, its result's dtype."""
 
     arity = None
@@ -124,7 +124,7 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True)
-class Bitcast(Op):
+class Bitcast(Op, kind="bitcast"):
     """The same bits, read as another type of the same width."""
 
     to: DType

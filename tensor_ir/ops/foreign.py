@@ -7,7 +7,7 @@ from tensor_ir.types import TensorType, TupleType, Type
 
 
 @dataclass(frozen=True)
-class Foreign(Op):
+class Foreign(Op, kind="foreign"):
     """An op that goes to XLA as it came. It is pure, so equal ones are merged and unused ones dropped.
 
     `module` is a StableHLO portable artifact, whose `main` takes `operands` and gives `type`. It may come from a

@@ -10,7 +10,7 @@ from tensor_ir.types import FLOAT32, FLOAT64, Array, TensorType, Type
 
 
 @dataclass(frozen=True)
-class Fourier(Op):
+class Fourier(Op, kind="fourier"):
     """Along one axis of a tensor whose last axis holds real and imaginary parts. The inverse divides by the length."""
 
     axis: int

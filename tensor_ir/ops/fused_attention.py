@@ -22,7 +22,7 @@ _HEAD_SIZE_STEP = 8
 
 
 @dataclass(frozen=True)
-class FusedAttention(Composite):
+class FusedAttention(Composite, kind="fused_attention"):
     """softmax(scale * q k + bias) v, with the scores in float32.
 
     q, k, v and the result are (batch, position, head, feature), or have their heads before their positions.

@@ -34,7 +34,7 @@ def _clamped(indices: Array, size: int) -> Array:
 
 
 @dataclass(frozen=True)
-class _Lookup(Op, abstract=True):
+class _Lookup(Op, kind=None):
     arity = 2
 
     def compute(self, result: TensorType, operands: Sequence[Array]) -> Array:
@@ -48,7 +48,7 @@ class _Lookup(Op, abstract=True):
 
 
 @dataclass(frozen=True)
-class Gather(_Lookup):
+class Gather(_Lookup, kind="gather"):
     """`numpy.take`: the axes of the indices replace `axis`."""
 
     axis: int
@@ -63,7 +63,7 @@ class Gather(_Lookup):
 
 
 @dataclass(frozen=True)
-class GatherElements(_Lookup):
+class GatherElements(_Lookup, kind="gather_elements"):
     """`numpy.take_along_axis`. On the other axes the indices may be shorter than the table."""
 
     axis: int
@@ -83,7 +83,7 @@ class GatherElements(_Lookup):
 
 
 @dataclass(frozen=True)
-class GatherNd(_Lookup):
+class GatherNd(_Lookup, kind="gather_nd"):
     """The last axis of the indices addresses the axes that follow `batch_rank` shared ones."""
 
     batch_rank: int = 0
@@ -104,7 +104,7 @@ _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.
 
 
 @dataclass(frozen=True)
-class Scatter(Op):
+class Scatter(Op, kind="scatter"):
     """Write the third operand where `GatherNd` would read: "set" it, or combine by "add", "mul", "max" or "min"."""
 
     arity = 3
@@ -132,7 +132,7 @@ class Scatter(Op):
 
 
 @dataclass(frozen=True)
-class DynamicSlice(_Lookup):
+class DynamicSlice(_Lookup, kind="dynamic_slice"):
     """A block of `sizes` at the corner that a vector gives, moved inward if it would stick out."""
 
     sizes: Shape

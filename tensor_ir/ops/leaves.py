@@ -11,7 +11,7 @@ from tensor_ir.weights import Weight
 
 
 @dataclass(frozen=True)
-class Parameter(Op):
+class Parameter(Op, kind="parameter"):
     """An input of a graph. Its label is unique there."""
 
     arity = 0
@@ -27,7 +27,7 @@ class Parameter(Op):
 
 
 @dataclass(frozen=True)
-class Constant(Op):
+class ConstantOp(Op, kind="constant"):
     arity = 0
     weight: Weight
 
@@ -43,7 +43,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class DimValues(Op):
+class DimValues(Op, kind="dim_values"):
     """A tensor whose elements, in row-major order, are dims."""
 
     arity = 0
@@ -59,7 +59,7 @@ class DimValues(Op):
 
 
 @dataclass(frozen=True)
-class Iota(Op):
+class Iota(Op, kind="iota"):
     """0, 1, ..., length - 1."""
 
     arity = 0
@@ -74,7 +74,7 @@ class Iota(Op):
 
 
 @dataclass(frozen=True)
-class Random(Op):
+class Random(Op, kind="random"):
     """Fresh draws on every run: "uniform" in [0, 1), or standard "normal".
 
     `serial` is unique in a model, so that two draws are never equal ops.

@@ -17,7 +17,7 @@ def moves_only_units(perm: Sequence[int], shape: Shape) -> bool:
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Op, kind="transpose"):
     """Axis i of the result is axis perm[i] of the operand."""
 
     perm: tuple[int, ...]
@@ -31,7 +31,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Op, kind="reshape"):
     shape: Shape
 
     def infer(self, x: TensorType) -> Type:
@@ -48,7 +48,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Op, kind="broadcast"):
     """Stretch axes of size 1, keeping the rank. A symbolic dim that differs from its target may be 1 at run time."""
 
     shape: Shape
@@ -67,7 +67,7 @@ class Broadcast(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Op, kind="slice"):
     """On each axis, `size` elements from `start`, `step` apart. A step may be negative; nothing is clamped."""
 
     starts: Shape
@@ -100,7 +100,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(Op, kind="concat"):
     arity = None
     axis: int
 
@@ -122,7 +122,7 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Op, kind="pad"):
     """Surround the first operand with the second, a scalar. The amounts are never negative."""
 
     arity = 2

@@ -33,13 +33,13 @@ def collapsed(shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 
 @dataclass(frozen=True)
-class _AlongAxes(Op, abstract=True):
+class _AlongAxes(Op, kind=None):
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return operands[0].size
 
 
 @dataclass(frozen=True)
-class Reduce(_AlongAxes):
+class Reduce(_AlongAxes, kind="reduce"):
     """The "sum", "prod", "max", "min" or, for floats, "mean" over the axes."""
 
     reducer: str
@@ -61,7 +61,7 @@ class Reduce(_AlongAxes):
 
 
 @dataclass(frozen=True)
-class ArgReduce(_AlongAxes):
+class ArgReduce(_AlongAxes, kind="arg_reduce"):
     """The position of the first "max" or "min"."""
 
     reducer: str
@@ -78,7 +78,7 @@ class ArgReduce(_AlongAxes):
 
 
 @dataclass(frozen=True)
-class Cumulative(_AlongAxes):
+class Cumulative(_AlongAxes, kind="cumulative"):
     """The running "sum", "prod", "max" or "min", each element included in its own."""
 
     reducer: str
@@ -94,7 +94,7 @@ class Cumulative(_AlongAxes):
 
 
 @dataclass(frozen=True)
-class ArgSort(Op):
+class ArgSort(Op, kind="arg_sort"):
     """The positions that sort an axis. Equal elements keep their order in both directions."""
 
     axis: int
@@ -115,7 +115,7 @@ class ArgSort(Op):
 
 
 @dataclass(frozen=True)
-class TopK(_AlongAxes):
+class TopK(_AlongAxes, kind="top_k"):
     """The first `count` positions that `ArgSort` gives."""
 
     axis: int

@@ -30,6 +30,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
 class Sweep:
     """How a window of `size` taps, `dilation` apart, moves along one padded axis."""
 
+    stored_as = "Sweep"
     size: int = 1
     stride: int = 1
     low: Dim = 0
@@ -84,7 +85,7 @@ def _tap_arrays(x: Array, sweeps: Sequence[Sweep], fill: float) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(Op, kind="pool"):
     """The "max" or "sum" of each window, with one sweep per axis. Padding never contributes.
 
     "mean" divides the sum by the window's full size; "mean_inside" by the number of taps that are not padding.
@@ -119,7 +120,7 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
-class Conv(Op):
+class Conv(Op, kind="conv"):
     """A grouped convolution (cross-correlation), with one sweep per spatial axis.
 
     `layout` lists where the input and the result keep (batch, channel, *spatial); `kernel_layout` where the

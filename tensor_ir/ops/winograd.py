@@ -55,7 +55,7 @@ def _combine(matrix: Array, terms: list[Node], axis: int) -> Node:
 
 
 @dataclass(frozen=True)
-class _Transform(Composite, abstract=True):
+class _Transform(Composite, kind=None):
     tile: int
 
     @property
@@ -65,7 +65,7 @@ class _Transform(Composite, abstract=True):
 
 
 @dataclass(frozen=True)
-class WinogradInput(_Transform):
+class WinogradInput(_Transform, kind="winograd_input"):
     """From a padded (batch, height, width, channels) to (point, batch, tile row, tile column, channels)."""
 
     def infer(self, x: TensorType) -> TensorType:
@@ -83,7 +83,7 @@ class WinogradInput(_Transform):
 
 
 @dataclass(frozen=True)
-class WinogradOutput(_Transform):
+class WinogradOutput(_Transform, kind="winograd_output"):
     """From (point, batch, tile row, tile column, channels) to (batch, height, width, channels)."""
 
     def infer(self, x: TensorType) -> TensorType:

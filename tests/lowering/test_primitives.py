@@ -14,13 +14,13 @@ from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.ops.composite import Composite, LayerNorm, RmsNorm, Softmax
-from tensor_ir.ops.control import If, Opaque, Result, Store, While
+from tensor_ir.ops.control import GetTupleElement, If, Opaque, Store, While
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import FUNCTIONS, Bitcast, Elementwise
 from tensor_ir.ops.foreign import Foreign
 from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
-from tensor_ir.ops.leaves import Constant, DimValues, Iota, Parameter, Random
+from tensor_ir.ops.leaves import ConstantOp, DimValues, Iota, Parameter, Random
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, TopK
 from tensor_ir.ops.table import OP_TABLE
@@ -28,7 +28,7 @@ from tensor_ir.ops.window import Conv, Pool, Sweep
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, TensorType, is_float
 from tests.eaves.models import normal
 
-TRACED = {NamedCall, Parameter, Constant, Random, If, While}
+TRACED = {NamedCall, Parameter, ConstantOp, Random, If, While}
 """The tracer handles these itself."""
 X = normal(2, 3, 4)
 TIES = np.float32([[1, 3, 3, 0, 1], [2, 2, 2, 2, 2]])
@@ -107,7 +107,7 @@ def check(make, *arrays):
 def test_every_op_has_a_lowering_and_an_example():
     primitives = {op for op in OP_TABLE.values() if not issubclass(op, Composite)} - TRACED - {Opaque, Foreign}
     assert primitives <= LOWERINGS.keys()
-    assert primitives - {Result} <= {type(op) for op, *_ in EXAMPLES}
+    assert primitives - {GetTupleElement} <= {type(op) for op, *_ in EXAMPLES}
     assert FUNCTIONS.keys() == JAX_FUNCTIONS.keys()
 
 

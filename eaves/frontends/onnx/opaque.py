@@ -22,7 +22,7 @@ from tensor_ir.errors import TypeRuleError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.control import Opaque
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import BOOL, INT64, OpaqueType, TensorType, TupleType, Type
 
 _RANDOM = frozenset(
@@ -85,7 +85,7 @@ def _record_stacked_types(call: Call, loop: onnx.NodeProto) -> None:
 def _operands(call: Call) -> list[Node]:
     operands = list(call.operands)
     # Pad allows int32 axes, but ONNX's shape inference fails on a constant of them.
-    if call.label == "Pad" and call.optional(3) and isinstance(operands[-1].op, Constant):
+    if call.label == "Pad" and call.optional(3) and isinstance(operands[-1].op, ConstantOp):
         operands[-1] = build.convert(operands[-1], INT64)
     return operands
 
@@ -111,7 +111,7 @@ def _inferred_types(call: Call, node: onnx.NodeProto, suspected: TypeRuleError |
     data = {
         name: onnx.numpy_helper.from_array(operand.op.weight.small)
         for name, operand in operands.items()
-        if isinstance(operand.op, Constant) and operand.op.weight.small is not None
+        if isinstance(operand.op, ConstantOp) and operand.op.weight.small is not None
     }
     types = {name: type_to_onnx(operand.type) for name, operand in operands.items()}
     opsets = [onnx.helper.make_opsetid(*entry) for entry in call.scope.opsets.items()]

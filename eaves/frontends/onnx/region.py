@@ -12,7 +12,7 @@ from tensor_ir.types import OpaqueType, Type
 
 
 @dataclass(frozen=True)
-class Items(Op, abstract=True):
+class Items(Op, kind=None):
     """A sequence or an optional value, with its tensors as operands. It exists only while a model is read."""
 
     arity = None

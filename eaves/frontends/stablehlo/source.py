@@ -25,7 +25,7 @@ from tensor_ir.dims import is_static, static, symbol_name
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.limits import check_graph
-from tensor_ir.ops.control import Result, While
+from tensor_ir.ops.control import GetTupleElement, While
 from tensor_ir.ops.leaves import Parameter
 from tensor_ir.ties import keep_ties
 from tensor_ir.types import Array, TensorType
@@ -111,7 +111,7 @@ class StableHloSource:
 
 
 def _require_writable(graph: Graph, model: onnx_ir.Model) -> None:
-    unwritten = (node for node in graph.nodes if not isinstance(node.op, Parameter | Result))
+    unwritten = (node for node in graph.nodes if not isinstance(node.op, Parameter | GetTupleElement))
     found = {node.op.name: node for node in reversed(list(unwritten)) if not has_spelling(node, model)}
     if found:
         named = [f"{name} of {node.type} (node {next(iter(node.sources), name)!r})" for name, node in found.items()]

@@ -25,7 +25,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.leaves import Constant, Iota
+from tensor_ir.ops.leaves import ConstantOp, Iota
 from tensor_ir.ops.movement import Pad, Reshape, Slice
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import BFLOAT16, DType, TensorType
@@ -84,7 +84,7 @@ def _is_quantized(call: Call) -> bool:
 
 def _rearranges_tied_weight(call: Call) -> bool:
     """Folding it would make a second weight, which the search would take for one that the file already holds."""
-    if call.label != "Transpose" or not isinstance(call[0].op, Constant) or call[0].op.weight.small is not None:
+    if call.label != "Transpose" or not isinstance(call[0].op, ConstantOp) or call[0].op.weight.small is not None:
         return False
     weight = call.node.inputs[0]
     return weight is not None and any(reader.op_type != "Transpose" for reader in weight.consumers())
@@ -105,7 +105,7 @@ _ELEMENTWISE_STEPS = {"BatchNormalization": 2, "LayerNormalization": 2, "Range":
 
 
 def has_spelling(node: Node, model: ir.Model) -> bool:
-    if isinstance(node.op, Constant):
+    if isinstance(node.op, ConstantOp):
         return True
     opset = Opset.of(model)
     if opset.version < _FIRST_OPSET or not all(_is_plain(each) for each in (node, *node.inputs)):

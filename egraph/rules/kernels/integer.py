@@ -23,7 +23,7 @@ from tensor_ir.ops.kernels.epilogue import Epilogue
 from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizedSumKernel, QuantizeKernel
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS, DepthwiseKernel
 from tensor_ir.ops.kernels.packing import PANEL, fold, padded, panels, rearranged, written_out
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
 from tensor_ir.ops.window import Conv, Sweep
 from tensor_ir.types import FLOAT32, INT32, Array, DType
@@ -46,7 +46,7 @@ class _Quantized:
 
 def _unfolded(value: Node) -> Node:
     """A constant as the op that it was folded from."""
-    weight = value.op.weight if isinstance(value.op, Constant) else None
+    weight = value.op.weight if isinstance(value.op, ConstantOp) else None
     return Node(weight.op, list(map(constant, weight.operands))) if weight and weight.op else value
 
 
@@ -74,7 +74,7 @@ def _quantized(value: Node, depth: int = 5) -> _Quantized | None:
 
 def _small_integers(value: Node) -> _Quantized | None:
     """A small weight was computed as it was read, so only its values tell that it fits in bytes."""
-    values = elements(value) if isinstance(value.op, Constant) and value.dtype == INT32 else None
+    values = elements(value) if isinstance(value.op, ConstantOp) and value.dtype == INT32 else None
     return _Quantized(convert(value, INT8)) if values is not None and _holds(INT8, values) else None
 
 
@@ -127,7 +127,7 @@ def _weight_operands(matrix: Weight, groups: int, zeros: Array, bias: Array) -> 
 def _in_bytes(op: Dot | Conv, x: _Quantized, w: _Quantized, bias: Node | None = None) -> Node | None:
     """float32(op(x - its zero, w - its zero) + bias), times w's scale if it has one."""
     zero, data = _zero_point(x), w.data
-    if zero is None or not isinstance(data.op, Constant) or 0 in data.shape:
+    if zero is None or not isinstance(data.op, ConstantOp) or 0 in data.shape:
         return None
     if isinstance(op, Dot):
         matmul = Matmul(op, 1, data)

@@ -26,14 +26,14 @@ from tensor_ir.ops.kernels.matmul import (
     WinogradKernel,
 )
 from tensor_ir.ops.kernels.packing import pack, rearranged, written_out
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.window import Conv, Sweep
 from tensor_ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 
 
 def _is_weight(value: Node) -> bool:
     """A broadcast is left alone, as packing would write it out."""
-    return isinstance(value.op, Constant) and value.dtype == FLOAT32 and 0 not in value.shape
+    return isinstance(value.op, ConstantOp) and value.dtype == FLOAT32 and 0 not in value.shape
 
 
 def _packed(matrix: Node, groups: int = 1) -> Node:

@@ -7,7 +7,7 @@ from egraph.rules.kernels.family import FAMILY
 from tensor_ir import build
 from tensor_ir.dims import static
 from tensor_ir.graph import Node
-from tensor_ir.ops.control import Cell, Result, While
+from tensor_ir.ops.control import Cell, GetTupleElement, While
 from tensor_ir.ops.kernels.packing import pack, rearranged, written_out
 from tensor_ir.ops.kernels.recurrent import CELLS, RecurrentKernel, recurrent_loop
 
@@ -27,7 +27,7 @@ def _layer(s: Sketch, known: bool) -> Node:
     fires=lambda s: _layer(s, True),
     holds_back=lambda s: _layer(s, False),
 )
-def recurrent_kernel(root: Node, pick: Result, op: While, operands: Sequence[Node]) -> Node | None:
+def recurrent_kernel(root: Node, pick: GetTupleElement, op: While, operands: Sequence[Node]) -> Node | None:
     """the loop of an LSTM or a GRU = one kernel that takes all its steps"""
     if op.cell is None or not pick.index:
         return None

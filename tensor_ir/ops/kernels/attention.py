@@ -14,7 +14,7 @@ from tensor_ir.types import BOOL, FLOAT32, TensorType
 
 
 @dataclass(frozen=True)
-class AttentionKernel(Kernel):
+class AttentionKernel(Kernel, kind="attention_kernel"):
     """`Attention` of (..., position, feature) operands, with the scores times `scale` and the result transposed.
 
     The leading axes are q's. The other operands may have size 1 on any of them, and the mask on its last two as well.
@@ -52,7 +52,7 @@ class AttentionKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class RotaryKernel(Kernel):
+class RotaryKernel(Kernel, kind="rotary_kernel"):
     """x * cos + concat(second half of x, first half) * sin, along the last axis. All three have one shape."""
 
     negates: bool

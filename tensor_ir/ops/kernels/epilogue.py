@@ -37,6 +37,7 @@ class Epilogue:
     Its operands, as far as it has them, are the scale and the bias, both along the last axis, and that tensor.
     """
 
+    stored_as = "Epilogue"
     scale: bool = False
     bias: bool = False
     join: str = ""
@@ -63,7 +64,7 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Kernel(Composite, abstract=True):
+class Kernel(Composite, kind=None):
     """It computes in float32."""
 
     arity = None
@@ -74,7 +75,7 @@ class Kernel(Composite, abstract=True):
 
 
 @dataclass(frozen=True)
-class KernelWithEpilogue(Kernel, abstract=True):
+class KernelWithEpilogue(Kernel, kind=None):
     """The epilogue's operands come after its own."""
 
     epilogue: Epilogue = field(default=Epilogue(), kw_only=True)

@@ -21,7 +21,7 @@ BYTES = (INT8, np.dtype(np.uint8))
 
 
 @dataclass(frozen=True)
-class ByteKernel(KernelWithEpilogue):
+class ByteKernel(KernelWithEpilogue, kind="byte_kernel"):
     """float32(conv(x - zero, w - zeros) + offsets), summed exactly in int32. Without sweeps it is a matmul.
 
     The operands are x and its one zero point, both in 8 bits; w as (groups, panels, quads, PANEL, QUAD) in int8; and
@@ -57,7 +57,7 @@ class ByteKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class QuantizeKernel(Kernel):
+class QuantizeKernel(Kernel, kind="quantize_kernel"):
     """round(x / scale) + zero, clamped to the range of `to`. The scale and the zero point are one number each."""
 
     to: DType
@@ -73,7 +73,7 @@ class QuantizeKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class QuantizedSumKernel(Kernel):
+class QuantizedSumKernel(Kernel, kind="quantized_sum_kernel"):
     """`QuantizeKernel` of (a - its zero) * its scale + (b - its zero) * its scale, for bytes a and b.
 
     Each of the two comes with its zero and its scale, and the result's scale and zero come last.

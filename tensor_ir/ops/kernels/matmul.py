@@ -42,7 +42,7 @@ def convolved(x: Node, matrix: Node, sweeps: tuple[Sweep, ...]) -> Node:
 
 
 @dataclass(frozen=True)
-class MatmulKernel(KernelWithEpilogue):
+class MatmulKernel(KernelWithEpilogue, kind="matmul_kernel"):
     """Sums over the last axis of its first operand."""
 
     columns: int
@@ -56,7 +56,7 @@ class MatmulKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class ConvKernel(KernelWithEpilogue):
+class ConvKernel(KernelWithEpilogue, kind="conv_kernel"):
     """Each group has a matrix, with a row for each tap and channel, and `columns` columns."""
 
     sweeps: tuple[Sweep, ...]
@@ -75,7 +75,7 @@ class ConvKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class WinogradKernel(KernelWithEpilogue):
+class WinogradKernel(KernelWithEpilogue, kind="winograd_kernel"):
     """A 3x3 convolution. Each point of the transformed kernel has a matrix."""
 
     sweeps: tuple[Sweep, ...]
@@ -99,7 +99,7 @@ class WinogradKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class DepthwiseKernel(KernelWithEpilogue):
+class DepthwiseKernel(KernelWithEpilogue, kind="depthwise_kernel"):
     """The weights are (taps, channels)."""
 
     sweeps: tuple[Sweep, ...]
@@ -116,7 +116,7 @@ class DepthwiseKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class BottleneckKernel(KernelWithEpilogue):
+class BottleneckKernel(KernelWithEpilogue, kind="bottleneck_kernel"):
     """A depthwise convolution between two matmuls, either of which may be left out, computed a line at a time.
 
     Its operands are the input, and then each stage's other operands. The last stage's epilogue is this op's.
@@ -148,7 +148,7 @@ class BottleneckKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class GatherKernel(Kernel):
+class GatherKernel(Kernel, kind="gather_kernel"):
     """Columns of a packed matrix, as rows: an embedding that is tied to a matmul's weights."""
 
     columns: int

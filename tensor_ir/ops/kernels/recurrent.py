@@ -62,7 +62,7 @@ def recurrent_loop(
 
 
 @dataclass(frozen=True)
-class RecurrentKernel(Kernel):
+class RecurrentKernel(Kernel, kind="recurrent_kernel"):
     """From each step's (batch, gates * units) inputs to each step's hidden state, followed by the last states.
 
     The other operands are a packed matrix for each gate, their bias, and the first states.

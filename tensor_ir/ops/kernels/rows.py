@@ -18,7 +18,7 @@ _MAX_TRANSPOSED_RANK = 16
 
 
 @dataclass(frozen=True)
-class NormKernel(KernelWithEpilogue):
+class NormKernel(KernelWithEpilogue, kind="norm_kernel"):
     """The layer norm over the last axis or, unless it is `centred`, the RMS norm."""
 
     centred: bool
@@ -32,7 +32,7 @@ class NormKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class GroupNormKernel(KernelWithEpilogue):
+class GroupNormKernel(KernelWithEpilogue, kind="group_norm_kernel"):
     """The layer norm of each channels-last image, over all its pixels and each group of its channels."""
 
     groups: int
@@ -49,7 +49,7 @@ class GroupNormKernel(KernelWithEpilogue):
 
 
 @dataclass(frozen=True)
-class PlainKernel(Kernel):
+class PlainKernel(Kernel, kind="plain_kernel"):
     """An op as it is, where `runs` says that a kernel can stand in for XLA's."""
 
     op: Concat | Pool | Reduce | Softmax | Transpose

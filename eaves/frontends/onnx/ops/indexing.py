@@ -9,13 +9,13 @@ from tensor_ir.dims import product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd, Scatter
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import INT64, is_float
 
 
 def _as_slice(x: Node, axis: int, indices: Node) -> Node | None:
     """Constant indices that are evenly spaced."""
-    if not isinstance(indices.op, Constant) or indices.op.weight.small is None or indices.tensor.size == 0:
+    if not isinstance(indices.op, ConstantOp) or indices.op.weight.small is None or indices.tensor.size == 0:
         return None
     length, places = x.shape[axis], indices.op.weight.small.reshape(-1).astype(np.int64)
     if isinstance(length, int):

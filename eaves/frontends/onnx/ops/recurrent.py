@@ -18,7 +18,7 @@ from tensor_ir.ops.base import require
 from tensor_ir.ops.control import Cell
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.kernels.packing import written_out
-from tensor_ir.ops.leaves import Constant
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import FLOAT32, INT64
 
 _Activation: TypeAlias = Callable[[Node], Node]
@@ -116,7 +116,7 @@ def _time_major(call: Call, x: Node) -> Node:
 def _usual_cell(call: Call, weight: Node, bias: Node) -> Cell | None:
     usual, names = _KINDS[call.op_type][1], list(call.attr("activations") or ())
     plain = names == usual * (len(names) // len(usual)) and call.attr("clip") is None and not call.attr("input_forget")
-    fixed = isinstance(weight.op, Constant) and compact_weight(bias) is not None and 0 not in weight.shape
+    fixed = isinstance(weight.op, ConstantOp) and compact_weight(bias) is not None and 0 not in weight.shape
     if not plain or not fixed or call.op_type == "RNN" or weight.dtype != FLOAT32:
         return None
     kind = call.op_type.lower() + "_linear_before_reset" * bool(call.attr("linear_before_reset"))

@@ -12,11 +12,11 @@ from eaves.targets.onnx.write.values import Values
 from tensor_ir.binding import revealed_symbols
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
-from tensor_ir.ops.control import Opaque, Result
+from tensor_ir.ops.control import GetTupleElement, Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.leaves import Constant, DimValues, Iota
+from tensor_ir.ops.leaves import ConstantOp, DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv
@@ -48,7 +48,7 @@ def _revealing_sizes(graph: Graph) -> list[Node]:
 def _write(values: Values, node: Node) -> Term:
     builder, op = values.builder, node.op
     match op:
-        case Constant(weight):
+        case ConstantOp(weight):
             return builder.weight(weight)
         case DimValues():
             return write_dim_values(builder, op)
@@ -84,7 +84,7 @@ def _write_on_exact_operands(builder: Builder, node: Node, operands: list[Term])
             return write_softmax(builder, operands[0], axes)
         case LayerNorm() | RmsNorm():
             return write_norm(builder, op, operands[0])
-        case Result(index):
+        case GetTupleElement(index):
             return Picked(builder, node.type, operands[0], index)
         case Opaque():
             count = len(operands) - op.captures
