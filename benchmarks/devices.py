@@ -18,7 +18,7 @@ from speed import inputs_of
 from tables import header, row
 
 import eaves
-from eaves.targets.xla.target import find_device
+from eaves.targets.xla.device import find_device
 from eaves.timing import time_alternately
 from lowering.runtime.buffers import to_device
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from eaves.version import VERSION
 from tensor_ir.errors import (
     EavesError,
     InvalidInputError,
@@ -16,18 +17,17 @@ from tensor_ir.errors import (
 if TYPE_CHECKING:
     from eaves.benchmark import Benchmark, bench
     from eaves.bundle.read import export_stablehlo, load
-    from eaves.catalog import RuleInfo, TargetInfo, rules, targets
+    from eaves.catalog import RuleInfo, TargetInfo, describe, rules, targets
     from eaves.client import Client, RemoteResult, ServiceError
-    from eaves.description import Description, describe
     from eaves.function import OptimizedFunction, optimize_function
     from eaves.options import Options
     from eaves.pipeline import optimize
-    from eaves.report import Report
+    from eaves.report import Description, Report
     from eaves.result import Result
     from eaves.tuning.calibration import Calibration, calibrate
     from lowering.runtime.program import Program
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Benchmark",
@@ -65,19 +65,21 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "eaves.benchmark": ("Benchmark", "bench"),
     "eaves.bundle.read": ("export_stablehlo", "load"),
-    "eaves.catalog": ("RuleInfo", "TargetInfo", "rules", "targets"),
+    "eaves.catalog": ("RuleInfo", "TargetInfo", "describe", "rules", "targets"),
     "eaves.client": ("Client", "RemoteResult", "ServiceError"),
-    "eaves.description": ("Description", "describe"),
     "eaves.function": ("OptimizedFunction", "optimize_function"),
     "eaves.options": ("Options",),
     "eaves.pipeline": ("optimize",),
-    "eaves.report": ("Report",),
+    "eaves.report": ("Description", "Report"),
     "eaves.result": ("Result",),
     "eaves.tuning.calibration": ("Calibration", "calibrate"),
     "lowering.runtime.program": ("Program",),
 }
 
 if not TYPE_CHECKING:
+    # Python binds a subpackage's name as it first loads it, which would hide the function `targets`.
+    import_module("eaves.targets")
+    del globals()["targets"]
 
     def __getattr__(name: str) -> object:
         if name == "patterns":

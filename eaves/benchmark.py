@@ -4,16 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from eaves.artifacts import OnnxArtifact
-from eaves.frontends.onnx_runtime import CannotRunError
-from eaves.frontends.source import Model
+from eaves.frontends.opening import Model
+from eaves.frontends.source import CannotRunError, Run
 from eaves.options import Options
 from eaves.pipeline import Job
 from eaves.report import Record, Report, Timing
 from eaves.stages import Progress
 from eaves.timing import time_alternately
-from eaves.tuning.contest import as_deployed
-from eaves.verify.samples import Run
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
 
@@ -37,7 +34,7 @@ def bench(
     if runs < 1:
         raise InvalidOptionError(f"runs must be at least 1, not {runs}")
     job = Job(model, Options.model_validate({"target": target, **options}), progress)
-    if job.device and not job.device.attached:
+    if not job.target.attached:
         raise InvalidOptionError(f"target {target!r} cannot be timed, since no such device is attached")
     result = job.run()
     if progress is not None:
@@ -45,9 +42,9 @@ def bench(
     contenders: dict[str, Run] = {}
     notes = []
     try:
-        ours = as_deployed(result.artifact)
-        if not isinstance(result.artifact, OnnxArtifact):
-            contenders["plain_xla"] = job.build([]).open()
+        ours = result.artifact.open(optimized=True)
+        if job.target.plain_contender:
+            contenders[job.target.plain_contender] = job.build(job.search([])).open(optimized=True)
         sample = job.verifier.sampler.samples(ours)[0]
     except CannotRunError as error:
         raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None

@@ -1,7 +1,14 @@
-"""The rules and the targets that this installation has."""
+"""The rules and the targets of this installation, and what a model file or a bundle holds."""
 
-from eaves.options import SUFFIXES
-from eaves.report import Record
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+
+from eaves.bundle.archive import open_bundle
+from eaves.report import Description, Record
+from eaves.targets import TARGETS
+from tensor_ir.ops.control import GetTupleElement, Store
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 
 
 class RuleInfo(Record):
@@ -28,23 +35,51 @@ def rules() -> list[RuleInfo]:
 
 
 def targets() -> list[TargetInfo]:
-    from eaves.targets.xla.target import DEFAULT_DEVICES
     from egraph.cost.accelerator_profile import builtin_accelerators
     from egraph.cost.profile import builtin_profiles
 
-    cpu = builtin_profiles()["cpu"]
-    devices = [(name, each.description, name) for name, each in builtin_accelerators().items()]
-    devices += [(name, f"The attached {name.upper()}, or else {chip}", chip) for name, chip in DEFAULT_DEVICES.items()]
+    described = {name: each.description for name, each in builtin_profiles().items()}
+    described |= {name: each.description for name, each in builtin_accelerators().items()}
     return [
-        TargetInfo(name="cpu", description=cpu.description, profile=cpu.name, formats=list(SUFFIXES["cpu"])),
         TargetInfo(
-            name="onnx",
-            description="Portable ONNX, costed for ONNX Runtime",
-            profile=None,
-            formats=list(SUFFIXES["onnx"]),
-        ),
-        *(
-            TargetInfo(name=name, description=description, profile=profile, formats=list(SUFFIXES["gpu"]))
-            for name, description, profile in sorted(devices)
-        ),
+            name=name,
+            description=spec.description or described[name],
+            profile=spec.profile,
+            formats=list(spec.suffixes),
+        )
+        for name, spec in TARGETS.items()
     ]
+
+
+_NOT_COUNTED = (ConstantOp, Parameter, GetTupleElement, Store)
+
+
+def describe(path: str | PathLike[str]) -> Description:
+    path = Path(path)
+    if path.suffix.lower() == ".eaves":
+        return _bundle(path)
+    from eaves.frontends.opening import open_source  # Describing a bundle needs no ONNX.
+
+    return open_source(path).describe()
+
+
+def _bundle(path: Path) -> Description:
+    with open_bundle(path) as bundle:
+        graph, manifest = bundle.graph(), bundle.manifest
+    ops = Counter(node.op.name for node in graph.all_nodes() if not isinstance(node.op, _NOT_COUNTED))
+    native = manifest.executable
+    return Description(
+        format="eaves",
+        inputs=manifest.inputs,
+        outputs=manifest.outputs,
+        nodes=ops.total(),
+        ops=dict(ops.most_common()),
+        weight_bytes=sum(weight.type.nbytes for weight in {*graph.weights(), *graph.defaults.values()}),
+        details={
+            "format version": str(manifest.format_version),
+            "producer": f"Eaves {manifest.eaves_version}",
+            "target": manifest.target,
+            "executable": f"JAX {native.get('jax')} on {native.get('platform')}" if native else "none",
+        },
+        report=manifest.report,
+    )

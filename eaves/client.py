@@ -16,12 +16,13 @@ from typing import Any, BinaryIO
 import httpx
 import numpy as np
 
-from eaves.arrays import write_arrays
 from eaves.files import refusing_unwritable, replacing
+from eaves.frontends.arrays import write_arrays
 from eaves.frontends.detect import detect_format, refuse_pytorch
 from eaves.options import Options, check_suffix
 from eaves.report import Report
 from eaves.stages import Progress
+from eaves.targets import target_for
 from tensor_ir import errors
 from tensor_ir.errors import InvalidModelError, InvalidOptionError
 
@@ -66,7 +67,7 @@ class Client:
     ) -> "RemoteResult":
         """Like `eaves.optimize`, and saves to `output_path` if that is given. `profile` and `patterns` are names."""
         announce = progress or (lambda stage: None)
-        target = target or ("onnx" if output_path and Path(output_path).suffix.lower() == ".onnx" else "cpu")
+        target = target or target_for(Path(output_path or ""))
         if output_path is not None:
             check_suffix(Path(output_path), Options.model_validate({"target": target}).target)
         announce("upload")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
@@ -18,22 +18,15 @@ from pydantic import (
     model_validator,
 )
 
-from tensor_ir.errors import InvalidOptionError, unknown_name
+from eaves.targets import DEFAULT_TARGET, TARGET_OPTIONS, TARGETS, target_for
+from tensor_ir.errors import InvalidOptionError, listed, unknown_name
 from tensor_ir.layout import LayoutChange, LayoutError
 from tensor_ir.limits import MAX_THREADS
 
-Target = Literal[
-    "cpu", "onnx", "gpu", "gpu:a100", "gpu:h100", "gpu:h200", "gpu:l4", "tpu", "tpu:v4", "tpu:v5e", "tpu:v5p", "tpu:v6e"
-]
-Platform = Literal["cpu", "onnx", "gpu", "tpu"]
-TARGETS: tuple[Target, ...] = get_args(Target)
-
-SUFFIXES: dict[Target, tuple[str, ...]] = {
-    target: (".onnx",) if target == "onnx" else (".eaves", ".mlir", ".mlirbc") for target in TARGETS
-}
-"""The formats that each target's result can be saved in."""
-
-_DEFAULT_GROWTH: dict[Platform, float] = {"cpu": 0.5, "onnx": 0.04, "gpu": 0.1, "tpu": 0.1}
+if TYPE_CHECKING:
+    TargetName = str
+else:
+    TargetName = Literal[*TARGETS]
 
 
 def _dim(value: object) -> object:
@@ -85,7 +78,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
-    target: Target = "cpu"
+    target: TargetName = DEFAULT_TARGET
     """`cpu`, `gpu`, `tpu` or a named device gives an XLA program; `onnx` gives ONNX, costed for ONNX Runtime."""
     input_shapes: dict[str, tuple[_Dim, ...]] = {}
     """The shape of each input. A dim given as a name stays dynamic."""
@@ -119,12 +112,12 @@ class Options(BaseModel):
     """The share by which the weights may grow: by default 0.5 on `cpu`, 0.1 on a GPU or a TPU and 0.04 on `onnx`."""
 
     @property
-    def platform(self) -> Platform:
-        return cast(Platform, self.target.partition(":")[0])
+    def platform(self) -> str:
+        return self.target.partition(":")[0]
 
     @property
     def growth_limit(self) -> float:
-        return _DEFAULT_GROWTH[self.platform] if self.max_growth is None else self.max_growth
+        return TARGETS[self.target].max_growth if self.max_growth is None else self.max_growth
 
     @model_validator(mode="wrap")
     @classmethod
@@ -133,18 +126,18 @@ class Options(BaseModel):
             for name in given:
                 if name not in cls.model_fields:
                     raise InvalidOptionError(unknown_name("option", name, cls.model_fields))
-            if given.get("target", "cpu") not in TARGETS:
+            if given.get("target", DEFAULT_TARGET) not in list(TARGETS):
                 raise InvalidOptionError(unknown_name("target", given["target"], TARGETS))
         try:
             options = validate(given)
         except ValidationError as error:
             raise InvalidOptionError("; ".join(map(_explained, error.errors()))) from None
-        if options.target == "onnx" and options.profile is not None:
-            raise InvalidOptionError("a profile describes an XLA device: leave it out for target 'onnx'")
-        if options.target == "onnx" and (options.donate or options.precision != "float32"):
-            raise InvalidOptionError("donate and precision apply to XLA programs: leave them out for target 'onnx'")
-        if options.target != "cpu" and options.threads is not None:
-            raise InvalidOptionError(f"threads applies to target 'cpu': leave it out for target {options.target!r}")
+        for name in TARGET_OPTIONS:
+            if name not in TARGETS[options.target].options and getattr(options, name) != cls.model_fields[name].default:
+                takers = listed(each for each, spec in TARGETS.items() if name in spec.options and ":" not in each)
+                raise InvalidOptionError(
+                    f"{name} applies to target {takers}: leave it out for target {options.target!r}"
+                )
         return options
 
 
@@ -155,10 +148,10 @@ def _explained(problem: Mapping[str, Any]) -> str:
     return f"option {place}: {problem['msg']}, not {problem['input']!r:.80}"
 
 
-def check_suffix(path: Path, target: Target) -> str:
+def check_suffix(path: Path, target: str) -> str:
     """The path's suffix, if this target can be saved under it."""
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES[target]:
-        other = "".join(f"; {suffix} needs target {name!r}" for name in TARGETS[:2] if suffix in SUFFIXES[name])
-        raise InvalidOptionError(f"cannot save {path}: target {target!r} writes {', '.join(SUFFIXES[target])}{other}")
+    suffix, written, other = path.suffix.lower(), TARGETS[target].suffixes, target_for(path)
+    if suffix not in written:
+        hint = f"; {suffix} needs target {other!r}" * (suffix in TARGETS[other].suffixes)
+        raise InvalidOptionError(f"cannot save {path}: target {target!r} writes {', '.join(written)}{hint}")
     return suffix

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from eaves.options import Target
+from eaves.options import TargetName
 
 
 class Record(BaseModel):
@@ -115,7 +115,7 @@ class Measurement(Record):
 
 
 class Report(Record):
-    target: Target
+    target: TargetName
     inputs: dict[str, str]
     outputs: dict[str, str]
     before: GraphSummary
@@ -145,3 +145,17 @@ class Report(Record):
         """What the same model and options give every time."""
         compilation = self.compilation.model_copy(update={"seconds": None})
         return self.model_copy(update={"timings": {}, "measurement": None, "compilation": compilation})
+
+
+class Description(Record):
+    format: Literal["onnx", "eaves", "stablehlo", "torch"]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    nodes: int
+    """Constants are not counted."""
+    ops: dict[str, int]
+    weight_bytes: int
+    details: dict[str, str]
+    """Versions, the producer and the like."""
+    report: dict[str, Any] | None = None
+    """A bundle's report, as the Eaves that built it wrote it."""

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import BinaryIO
@@ -10,13 +10,14 @@ from typing import BinaryIO
 import numpy as np
 import safetensors.numpy
 
-import eaves
 from eaves.bundle.manifest import EXECUTABLE, GRAPH, MANIFEST, STABLEHLO, Manifest, Shard
 from eaves.report import Report
-from eaves.targets.xla.artifact import XlaArtifact
+from eaves.version import VERSION
+from lowering.devices import CompileSettings
 from lowering.to_jax.export import export_graph
 from lowering.to_jax.implementations import needs_users_code, with_stored_implementations
 from tensor_ir.errors import UnsupportedModelError
+from tensor_ir.graph import Graph
 from tensor_ir.serialize import encode_graph
 from tensor_ir.types import BFLOAT16, Array
 from tensor_ir.weights import Weight
@@ -25,15 +26,23 @@ SHARD_BYTES = 32 << 20
 """Weights are written and read a shard at a time, which bounds the memory that this takes."""
 
 
-def write_bundle(file: BinaryIO, artifact: XlaArtifact, report: Report) -> None:
-    platform = artifact.settings.platform
-    data, weights = encode_graph(with_stored_implementations(artifact.graph, platform))
-    executable = None if needs_users_code(artifact.graph, platform) else artifact.executable()
+def write_bundle(
+    file: BinaryIO,
+    graph: Graph,
+    settings: CompileSettings,
+    report: Report,
+    weight_values: Callable[[Weight], Array],
+    compiled: Callable[[], tuple[dict[str, str], bytes] | None],
+) -> None:
+    """`compiled` gives the executable, after the fingerprint of where it can be loaded."""
+    platform = settings.platform
+    data, weights = encode_graph(with_stored_implementations(graph, platform))
+    executable = None if needs_users_code(graph, platform) else compiled()
     shards = {f"weights/{number:05}.safetensors": span for number, span in enumerate(_spans(weights))}
     manifest = Manifest(
-        eaves_version=eaves.__version__,
+        eaves_version=VERSION,
         target=report.target,
-        **asdict(artifact.settings),
+        **asdict(settings),
         inputs=report.inputs,
         outputs=report.outputs,
         weights=[Shard(file=name, count=len(span)) for name, span in shards.items()],
@@ -50,9 +59,9 @@ def write_bundle(file: BinaryIO, artifact: XlaArtifact, report: Report) -> None:
         add(MANIFEST, manifest.model_dump_json(indent=1))
         add(GRAPH, json.dumps(data, separators=(",", ":"), allow_nan=False))
         for name, span in shards.items():
-            add(name, safetensors.numpy.save({str(i): _storable(artifact.weight_values(weights[i])) for i in span}))
+            add(name, safetensors.numpy.save({str(i): _storable(weight_values(weights[i])) for i in span}))
         with suppress(UnsupportedModelError):  # The graph can keep dims dynamic that StableHLO cannot.
-            add(STABLEHLO, export_graph(artifact.graph, (), artifact.settings).mlir_module_serialized)
+            add(STABLEHLO, export_graph(graph, (), settings).mlir_module_serialized)
         if executable:
             add(EXECUTABLE, executable[1])
 

@@ -24,7 +24,7 @@ class Bindings:
     constants: dict[str, Any]
 
 
-def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options) -> Bindings:
+def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_shapes: bool) -> Bindings:
     for option in ("input_shapes", "sample_inputs", "constants"):
         for name in getattr(options, option):
             if name not in declared:
@@ -32,9 +32,9 @@ def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options) -> Bind
     constants = _arrays("constants", options.constants, declared)
     samples = _arrays("sample_inputs", options.sample_inputs, declared)
     samples = {name: value for name, value in samples.items() if name not in constants}
-    if options.target == "onnx":
+    if not needs_shapes:
         return Bindings(options.input_shapes, samples, constants)
-    return Bindings(_xla_shapes(declared, options.input_shapes, samples, constants), samples, constants)
+    return Bindings(_settled_shapes(declared, options.input_shapes, samples, constants), samples, constants)
 
 
 def _arrays(option: str, given: Mapping[str, Any], declared: Mapping[str, onnx_ir.Value]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _require_fit(option: str, value: onnx_ir.Value, shape: Shape) -> None:
         raise InvalidOptionError(f"{option}: input {value.name!r} is {dims_text(dims)}, not {dims_text(list(shape))}")
 
 
-def _xla_shapes(
+def _settled_shapes(
     declared: Mapping[str, onnx_ir.Value],
     asked: Mapping[str, Shape],
     samples: Mapping[str, Any],

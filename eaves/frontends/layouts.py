@@ -11,10 +11,8 @@ import onnx_ir
 
 from eaves.frontends.onnx.declared import declared_dims, dims_text
 from eaves.frontends.onnx.load import OnnxModel
-from eaves.frontends.onnx.source import OnnxSource
-from eaves.frontends.source import Source
+from eaves.frontends.source import Dialect, Run, Source
 from eaves.options import Options
-from eaves.verify.samples import Run
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.errors import InvalidOptionError, unknown_name
@@ -95,9 +93,11 @@ class _RelaidSource:
                 f"{mixed_up} With `layouts`, give shapes and arrays in the caller's layout, the one after the arrow"
             )
 
-    def read(self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool) -> Graph:
+    def read(
+        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+    ) -> Graph:
         own_shapes = {name: self._own_shape(name, shape) for name, shape in shapes.items()}
-        self._as_read = graph = self._source.read(own_shapes, _converted(constants, self._inward), portable)
+        self._as_read = graph = self._source.read(own_shapes, _converted(constants, self._inward), dialect)
         ends = dict.fromkeys([*self.inputs, *graph.output_names])
         for name in self._changes:
             if name not in ends:
@@ -107,14 +107,14 @@ class _RelaidSource:
     def as_onnx(self, graph: Graph) -> OnnxModel:
         own = self._source.as_onnx(self._as_read)
         # Other formats make up a model on each call, which has no nodes.
-        model = own.model.clone() if isinstance(self._source, OnnxSource) else own.model
+        model = own.model.clone() if own.original is not None else own.model
         for value in dict.fromkeys([*model.graph.inputs, *model.graph.outputs]):
             if value.name in self._changes:
                 try:
                     value.shape = self._declared(str(value.name), value).shape
                 except LayoutError:  # A stale shape of an output, which the writer replaces with the real one.
                     value.shape = None
-        return replace(own, model=model)
+        return replace(own, model=model, original=None)
 
     def open(self, *, optimized: bool = False, time_limit: float | None = None) -> Run:
         run = self._source.open(optimized=optimized, time_limit=time_limit)

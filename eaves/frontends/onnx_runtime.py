@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from eaves.frontends.source import CannotRunError, EndlessRunError
+
 # Its wheels send telemetry unless this is set before the import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -24,18 +26,6 @@ _NOISE = re.compile(
     r"|\S+\.(?:cc|h):\d+ [^()]*::\w+\([^()]*\)(?: const)?"
 )
 """What an error says besides its cause: a status code, the model's path and a place in the runtime's source."""
-
-
-class CannotRunError(Exception):
-    """A runtime rejects a model, or these inputs to it."""
-
-
-class EndlessRunError(CannotRunError):
-    """A run was stopped at its time limit."""
-
-
-class OversizedRunError(CannotRunError):
-    """A run was not made, as it would take too much memory."""
 
 
 def timing_options() -> Any:

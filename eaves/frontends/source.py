@@ -1,35 +1,50 @@
 """What the pipeline and the verifier need of a model, whatever its format."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
-from os import PathLike
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias, Union
+from typing import Any, Protocol, TypeAlias
 
-import onnx
+import onnx_ir
 
-from eaves.frontends.detect import detect_format, refuse_pytorch
-from tensor_ir.errors import InvalidModelError, UnsupportedModelError
+from eaves.frontends.detect import Format
+from eaves.frontends.onnx.expand import expand
+from eaves.frontends.onnx.load import OnnxModel
+from eaves.frontends.onnx.scope import Call
+from eaves.report import Description
+from tensor_ir.graph import Graph, Node
+from tensor_ir.types import Array
 
-if TYPE_CHECKING:
-    import jax.export
-    import onnx_ir
-    import torch.export
+Run: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""From inputs to outputs. Raises `CannotRunError`."""
 
-    from eaves.description import Description
-    from eaves.frontends.onnx.load import OnnxModel
-    from eaves.verify.samples import Run
-    from tensor_ir.graph import Graph
-    from tensor_ir.types import Array
 
-Model: TypeAlias = Union[
-    str, PathLike[str], bytes, onnx.ModelProto, "jax.export.Exported", "torch.export.ExportedProgram"
-]
+class CannotRunError(Exception):
+    """A runtime rejects a model, or these inputs to it."""
+
+
+class EndlessRunError(CannotRunError):
+    """A run was stopped at its time limit."""
+
+
+class OversizedRunError(CannotRunError):
+    """A run was not made, as it would take too much memory."""
+
+
+class Dialect:
+    """What a target can take from a reader. By default that is the IR's own ops, at shapes that the user settled."""
+
+    needs_shapes = True
+    """Whether each dynamic dim must be fixed or named."""
+    runs_stablehlo = False
+    """Whether a StableHLO op may pass through. Otherwise it is decomposed, even into slower ops."""
+
+    def convert(self, call: Call) -> Sequence[Node | None]:
+        """The results of one ONNX node."""
+        return expand(call)
 
 
 class Source(Protocol):
+    format: Format
     runtime: str
     """What runs the original, as messages name it."""
     reference: str
@@ -45,8 +60,10 @@ class Source(Protocol):
     def ops(self) -> dict[str, int]:
         """Nodes by op, in the format's own terms."""
 
-    def read(self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool) -> Graph:
-        """The model as a graph. If `portable`, it is one that the ONNX writer can write."""
+    def read(
+        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+    ) -> Graph:
+        """The model as a graph."""
 
     def as_onnx(self, graph: Graph) -> OnnxModel:
         """The model whose opset and interface the ONNX writer keeps. `graph` is what `read` gave."""
@@ -58,37 +75,3 @@ class Source(Protocol):
         """The other files that the original reads, which no output may replace."""
 
     def describe(self) -> Description: ...
-
-
-def open_source(model: Model, *, trust: bool = True) -> Source:
-    """Without `trust`, whatever could run its author's code is refused."""
-    # Each format is imported on first use, as JAX is slow to import and PyTorch is optional.
-    given = Path(model) if isinstance(model, str | PathLike) else model
-    if isinstance(given, Path | bytes):
-        if not trust:
-            refuse_pytorch(given)
-        kind: str = detect_format(given)
-    else:
-        kind = {"ModelProto": "onnx", "Exported": "stablehlo", "ExportedProgram": "torch"}.get(type(given).__name__, "")
-    if kind == "stablehlo":
-        from eaves.frontends.stablehlo.source import StableHloSource
-
-        return StableHloSource(given, trust=trust)
-    if kind == "torch":
-        if missing := [name for name in ("torch", "onnxscript") if find_spec(name) is None]:
-            raise UnsupportedModelError(
-                f"a PyTorch model needs {' and '.join(missing)}: in a clone of Eaves, run pip install '.[torch]'"
-            )
-        from eaves.frontends.torch.source import TorchSource
-
-        return TorchSource(given)
-    if kind == "onnx" and isinstance(given, Path | bytes | onnx.ModelProto):
-        from eaves.frontends.onnx.load import load_onnx
-        from eaves.frontends.onnx.source import OnnxSource
-
-        return OnnxSource(load_onnx(given))
-    raise InvalidModelError(
-        f"a model is a path, bytes, an onnx.ModelProto, a jax.export.Exported or a torch.export.ExportedProgram, not "
-        f"{type(model).__name__}. For a JAX function use eaves.optimize_function, and for a PyTorch module "
-        "torch.export.export"
-    )

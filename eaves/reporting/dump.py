@@ -7,10 +7,10 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from eaves.artifacts import Artifact
 from eaves.files import refusing_unwritable, replacing
 from eaves.reporting.egraph_json import egraph_json
 from eaves.reporting.graph_text import graph_text
+from eaves.targets.base import Artifact
 from egraph.core.rule import Stage
 from egraph.trace import StageTrace
 from tensor_ir.errors import InvalidOptionError

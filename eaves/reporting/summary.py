@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from eaves.artifacts import OnnxArtifact
-from eaves.frontends.onnx.declared import count_ops
 from eaves.optimizer import Optimizer
 from eaves.patterns.job import unused_warnings
-from eaves.report import GraphSummary, Measurement, Report, WeightSummary
+from eaves.report import GraphSummary, Report, WeightSummary
+from eaves.verify.plain import PlainComparison
 from eaves.verify.verifier import Verdict
+from egraph.core.rule import Rule
 from egraph.cost.estimate import Estimate, estimate
 from egraph.cost.pricing import Pricing
 from egraph.search import weight_budget
@@ -16,13 +16,18 @@ from tensor_ir.graph import Graph
 from tensor_ir.liveness import peak_bytes
 
 
-def report_on(job: Optimizer, verdict: Verdict, measurement: Measurement | None, notes: Sequence[str]) -> Report:
+def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> Report:
     artifact = verdict.artifact
     graph, outcome = artifact.graph, artifact.outcome
     before, after = (estimate(each, job.costs, job.sizes) for each in (job.graph, graph))
-    ops = (job.source.ops, count_ops(artifact.model)) if isinstance(artifact, OnnxArtifact) else (before.ops, after.ops)
+    ops = artifact.op_counts() or (before.ops, after.ops)
     patterns = job.patterns.report(outcome, verdict.fallback)
-    missing = job.without_kernels_warning(graph)
+
+    def speedup(more: Sequence[Rule]) -> float:
+        possible = estimate(job.search([*job.rules, *more]).graph, job.costs, job.sizes).seconds
+        return after.seconds / possible if possible else 1
+
+    missing = job.target.warnings(speedup)
     return Report(
         target=job.options.target,
         inputs={name: str(type_) for name, type_ in graph.input_types.items()},
@@ -42,10 +47,10 @@ def report_on(job: Optimizer, verdict: Verdict, measurement: Measurement | None,
         verification=verdict.verification,
         fallback=verdict.fallback,
         compilation=artifact.compilation,
-        profile=job.profile.name if job.profile else None,
-        measurement=measurement,
+        profile=job.target.profile_name,
+        measurement=comparison.measurement,
         warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
-        notes=[*_notes_on_defaults(job), *artifact.notes, *notes],
+        notes=[*_notes_on_defaults(job), *artifact.notes, *comparison.notes],
     )
 
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from eaves.frontends.source import Run
 from eaves.verify.compare import Comparison, Difference
-from eaves.verify.samples import Run
 from eaves.verify.sizes import candidate_sizes
 from eaves.verify.stand_ins import evaluate_with_stand_ins
 from eaves.verify.values import InputMaker

@@ -1,13 +1,13 @@
 """Finding inputs that the model accepts, and what it gives for them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir
 
-from eaves.frontends.onnx_runtime import CannotRunError, EndlessRunError, OversizedRunError
+from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run
 from eaves.verify.sizes import candidate_sizes
 from eaves.verify.values import InputMaker
 from tensor_ir.binding import map_dims, sizes_from_shapes
@@ -16,9 +16,6 @@ from tensor_ir.graph import Graph
 from tensor_ir.limits import MAX_CHECKED_BYTES
 from tensor_ir.liveness import peak_bytes
 from tensor_ir.types import BOOL, TensorType, is_float
-
-Run: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-"""From inputs to outputs. Raises `CannotRunError`."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.source import CannotRunError
 from eaves.verify.samples import given_sizes
 from tensor_ir import build
 from tensor_ir.binding import bind_graph, symbols_in

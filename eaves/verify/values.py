@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
-from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.source import CannotRunError
 from eaves.verify.roles import Role, input_roles
 from tensor_ir.binding import bind
 from tensor_ir.dims import static, substitute

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from eaves.artifacts import Artifact
 from eaves.frontends.bindings import Bindings
-from eaves.frontends.onnx_runtime import CannotRunError, EndlessRunError, OversizedRunError
-from eaves.frontends.source import Source
+from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run, Source
 from eaves.report import Verification
+from eaves.targets.base import Artifact
 from eaves.verify.compare import Comparison, Difference, worst
 from eaves.verify.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
-from eaves.verify.samples import Run, Sample, Sampler
+from eaves.verify.samples import Sample, Sampler
 from eaves.verify.stand_ins import evaluate_with_stand_ins
 from tensor_ir.errors import VerificationError, listed
 from tensor_ir.graph import Graph
@@ -25,7 +24,7 @@ _RULE_FREE = "the same graph with no rules applied"
 
 
 @dataclass(frozen=True)
-class Rung:
+class Attempt:
     description: str
     build: Callable[[], Artifact]
     diagnose: Callable[[Artifact, Sequence[Mapping[str, Any]], float], str]
@@ -67,25 +66,25 @@ class Verifier:
         )
         self._warnings: list[str] = []
 
-    def choose(self, rungs: Sequence[Rung], rule_free: Rung, fall_back: bool) -> Verdict:
-        """The first rung that matches the reference, or else the rule-free graph."""
+    def choose(self, attempts: Sequence[Attempt], rule_free: Attempt, fall_back: bool) -> Verdict:
+        """The first attempt that matches the reference, or else the rule-free graph."""
         try:
             reference = self._reference(rule_free)
         except CannotRunError as error:
-            return self._verdict(rungs[0].build(), None, Difference(), [], str(error))
+            return self._verdict(attempts[0].build(), None, Difference(), [], str(error))
         failures: list[str] = []
-        for rung in rungs:
-            artifact = rung.build()
+        for attempt in attempts:
+            artifact = attempt.build()
             difference = self._check(artifact, reference)
             if difference.problem and not failures and reference.doubt is None:
                 reference = self._confirmed(reference, rule_free.build())
                 if reference.doubt is not None:
                     difference = self._check(artifact, reference)
             if not difference.problem:
-                return self._verdict(artifact, reference, difference, failures, reference.doubt, rung)
+                return self._verdict(artifact, reference, difference, failures, reference.doubt, attempt)
             tie = " (a near tie that rounding decides, perhaps)" * difference.may_be_a_tie
             failures.append(
-                f"with {rung.description}, {difference.problem}{tie}: {self._why(rung, artifact, reference)}"
+                f"with {attempt.description}, {difference.problem}{tie}: {self._why(attempt, artifact, reference)}"
             )
             if not fall_back:
                 raise VerificationError(failures[0])
@@ -96,10 +95,10 @@ class Verifier:
             raise VerificationError(f"even with no rules, {difference.problem}. Pass verify=False to keep the result")
         return self._verdict(artifact, reference, difference, failures, reference.doubt, rule_free)
 
-    def _why(self, rung: Rung, failed: Artifact, reference: _Reference) -> str:
-        return rung.diagnose(failed, [sample.inputs for sample in reference.samples], self._compare.tolerance)
+    def _why(self, attempt: Attempt, failed: Artifact, reference: _Reference) -> str:
+        return attempt.diagnose(failed, [sample.inputs for sample in reference.samples], self._compare.tolerance)
 
-    def _reference(self, rule_free: Rung) -> _Reference:
+    def _reference(self, rule_free: Attempt) -> _Reference:
         def original() -> Run:
             loops = any(node.op.regions for node in self._graph.all_nodes()) and self.sampler.generates
             session = self._source.open(time_limit=LOOP_SECONDS if loops else None)
@@ -172,7 +171,7 @@ class Verifier:
         difference: Difference,
         failures: Sequence[str],
         doubt: str | None,
-        rung: Rung | None = None,
+        attempt: Attempt | None = None,
     ) -> Verdict:
         reasons = [doubt] if doubt else []
         if self._compare.random:
@@ -191,5 +190,5 @@ class Verifier:
             verification = verification.model_copy(update=details)
             if blank := reference.samples[0].mostly_nan:
                 warnings.append(f"{listed(blank)} came out mostly NaN, which checks little: pass other sample_inputs")
-        fallback = f"used {rung.description}: {'; '.join(failures)}" if failures and rung else None
+        fallback = f"used {attempt.description}: {'; '.join(failures)}" if failures and attempt else None
         return Verdict(artifact, verification, fallback, [*warnings, *dict.fromkeys(self._warnings)])

@@ -101,7 +101,7 @@ def files_in(options: dict[str, Any]) -> list[Path]:
 
 
 def with_arrays(options: dict[str, Any]) -> dict[str, Any]:
-    from eaves.arrays import read_arrays
+    from eaves.frontends.arrays import read_arrays
 
     return {name: read_arrays(value) if isinstance(value, Path) else value for name, value in options.items()}
 

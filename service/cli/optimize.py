@@ -10,6 +10,7 @@ import typer
 
 import eaves
 from eaves.files import replacing
+from eaves.targets import TARGETS, target_for
 from eaves.units import scaled
 from service.cli.flags import check_writable, files_in, with_arrays, with_options
 from service.cli.summary import show_change, show_checks
@@ -69,18 +70,18 @@ def optimize(
 
     if server and dump:
         raise eaves.InvalidOptionError("a service does not hand out its stages: leave out either --dump or --server")
-    if out is not None and out.suffix.lower() == ".onnx":
-        options.setdefault("target", "onnx")
+    if out is not None:
+        options.setdefault("target", target_for(out))
     options, sources = with_arrays(options), [model, *files_in(options)]
     target = eaves.Options.model_validate(options).target
     if out is not None:
         check_suffix(out, target)
-    out = out or model.parent / f"{model.stem}{'.optimized.onnx' if target == 'onnx' else '.eaves'}"
+    out = out or model.parent / f"{model.stem}{TARGETS[target].default_ending}"
     check_writable([out, report], sources)
     with progress() as announce:
         run = eaves.Client(server).optimize if server else partial(eaves.optimize, dump=dump)
         result = run(model, progress=announce, **options)
-        data = out.with_name(f"{out.name}.data") if target == "onnx" else None
+        data = out.with_name(out.name + suffix) if (suffix := TARGETS[target].data_suffix) else None
         check_writable([out, data, report], [*sources, *result.source_data])
         announce("save")
         written = result.save(out)

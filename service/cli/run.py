@@ -27,7 +27,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a bundle on the arrays in an .npz file."""
-    from eaves.arrays import read_arrays, write_arrays
+    from eaves.frontends.arrays import read_arrays, write_arrays
 
     check_writable([out], filter(None, [bundle, inputs]))
     arrays = read_arrays(inputs) if inputs else {}

@@ -23,7 +23,7 @@ class Draft:
 
 
 def build(model: Model, tree: Tree, drafts: Path, server: str | None) -> Draft:
-    from eaves.arrays import read_arrays
+    from eaves.frontends.arrays import read_arrays
     from service.cli.terminal import progress, say
 
     say(f"Optimizing {model.source}")

@@ -12,6 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from eaves import InvalidOptionError
+from eaves.targets import DEFAULT_TARGET, TARGETS, target_for
 from service.hook.budgets import BUDGETS, parse_budget
 from service.hook.git import Repository
 from service.hook.trees import Tree, WorkingTree
@@ -124,10 +125,10 @@ def _entry(label: str, table: dict[str, Any]) -> Entry:
         if "path" not in table:
             check_keys(options)
             raise InvalidOptionError('it needs a path, as in path = "models/*.onnx"')
-        default = "{dir}/{stem}.optimized.onnx" if options.get("target") == "onnx" else "{dir}/{stem}.eaves"
-        output = inside_project("output", table.get("output", default))
-        if output.lower().endswith(".onnx"):
-            options.setdefault("target", "onnx")
+        spec = TARGETS.get(str(options.get("target")), TARGETS[DEFAULT_TARGET])
+        output = inside_project("output", table.get("output", "{dir}/{stem}" + spec.default_ending))
+        if (implied := target_for(Path(output))) != DEFAULT_TARGET:  # The lock holds only the options that are set.
+            options.setdefault("target", implied)
         budget = parse_budget(table.get("budget", {}))
         return Entry(label, inside_project("path", table["path"]), output, budget, options)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import structlog
 
+from eaves.targets import TARGETS
 from service.jobs.backend import Backend, needing_cluster_extra
 from service.jobs.cache import cache_key, plain_options, setup_digest
 from service.jobs.folder import Order
@@ -97,7 +98,7 @@ class JobManager:
 
     def _add(self, owner: str, key: str, order: Order, folder: Path) -> JobRow:
         self.store.check_room()
-        run_id, platform = new_run_id(), _platform_of(plain_options(order.options).target)
+        run_id, platform = new_run_id(), TARGETS[plain_options(order.options).target].platform
         order.write(folder)
         try:
             self.backend.storage.put(folder, run_id, INPUT)
@@ -135,10 +136,6 @@ class JobManager:
                 _log.exception("upkeep failed")
             if self._closed.wait(seconds):
                 return
-
-
-def _platform_of(target: str) -> str:
-    return "cpu" if target == "onnx" else target.partition(":")[0]
 
 
 def _cluster_queue(settings: Settings) -> Queue:

@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 
 from eaves import InvalidModelError
-from eaves.arrays import ZIP_FAULTS
+from eaves.frontends.arrays import ZIP_FAULTS
 from eaves.frontends.detect import MODEL_SUFFIXES
 from service.problems import is_disk_full, problem_error
 from tensor_ir.errors import listed

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import eaves
-from eaves.arrays import ZIP_FAULTS, read_arrays
+from eaves.frontends.arrays import ZIP_FAULTS, read_arrays
 from eaves.frontends.detect import refuse_pytorch
+from eaves.targets import TARGETS
 from service.jobs.folder import (
     ARRAY_OPTIONS,
     BUNDLE,
-    ONNX,
     REPORT,
     REPORT_PAGE,
     STABLEHLO,
@@ -84,7 +84,7 @@ def optimize(task: Task) -> None:
     with chdir(model.parent):
         result = eaves.optimize(Path(model.name), progress=announce, trust=False, **options)
         announce("save")
-        result.save(folder.artifacts / (ONNX if result.report.target == "onnx" else BUNDLE))
+        result.save(folder.artifacts / f"model{TARGETS[result.report.target].suffixes[0]}")
         (folder.artifacts / REPORT_PAGE).write_text(result.report_html(), encoding="utf-8")
     (folder.artifacts / REPORT).write_text(result.report.model_dump_json(indent=2) + "\n", encoding="utf-8")
 

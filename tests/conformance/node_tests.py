@@ -10,7 +10,8 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import eaves
-from eaves.frontends.onnx_runtime import CannotRunError, Session
+from eaves.frontends.onnx_runtime import Session
+from eaves.frontends.source import CannotRunError
 from tensor_ir.types import is_float
 
 SHAPE_LIKE = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import eaves
-from eaves.options import TARGETS
+from eaves.targets import TARGETS
 from tests.eaves.models import assert_matches, layer, normal, parse, reference
 
 FEEDABLE = "(float[3] x, float[3] k = {1, 2, 3}) => (float[3] y) { y = Mul(x, k) }"

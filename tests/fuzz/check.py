@@ -11,7 +11,8 @@ import onnx
 import onnx_ir
 
 from eaves import Options
-from eaves.frontends.onnx_runtime import CannotRunError, Session
+from eaves.frontends.onnx_runtime import Session
+from eaves.frontends.source import CannotRunError
 from eaves.pipeline import Job
 from tests.fuzz.draft import FLOAT16, FLOAT32, FLOAT64
 from tests.fuzz.graphs import PACK, Case, random_case
@@ -78,7 +79,7 @@ def optimized(model, target, price_seed):
     job = Job(model, Options(target=target, input_shapes=shapes if target == "cpu" else {}, verify=False))
     if price_seed is not None:
         job.costs = RandomCosts(job.costs, price_seed)
-    artifact = job.build(job.rules)
+    artifact = job.build(job.search(job.rules))
     if target == "cpu":
         return artifact.program, artifact.outcome.rules
     written = onnx_ir.to_proto(artifact.model)

@@ -33,7 +33,8 @@ class OnnxModel:
     """In topological order. Weights are read when asked for."""
     folder: Path | None
     """Where external data lies, if the model came from a file."""
-    original: Path | bytes | onnx.ModelProto = field(repr=False)
+    original: Path | bytes | onnx.ModelProto | None = field(repr=False)
+    """None where `model` only lends its interface and its names to a graph that came from elsewhere."""
 
     def data_files(self) -> set[Path]:
         """The files that hold its external data."""
@@ -41,6 +42,7 @@ class OnnxModel:
 
     def runnable(self) -> str | bytes:
         """The untouched original, as ONNX Runtime opens it: a path or a serialized model."""
+        assert self.original is not None
         if isinstance(self.original, onnx.ModelProto):
             return bytes(self.original.SerializeToString())
         return str(self.original) if isinstance(self.original, Path) else self.original

@@ -1,6 +1,6 @@
 """From an ONNX model to the tensor IR."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -8,8 +8,7 @@ from eaves.frontends.onnx.declared import bound_value, input_types
 from eaves.frontends.onnx.expand import expand
 from eaves.frontends.onnx.load import OnnxModel
 from eaves.frontends.onnx.refusals import describe_refusals, inputs_behind
-from eaves.frontends.onnx.scope import Context, Refusal, RefusedNodesError, Scope
-from eaves.targets.onnx.read import convert_portably
+from eaves.frontends.onnx.scope import Call, Context, Refusal, RefusedNodesError, Scope
 from tensor_ir import build
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import UnsupportedModelError
@@ -25,35 +24,36 @@ def read_onnx(
     *,
     input_shapes: Mapping[str, Sequence[int | str]] = {},
     constants: Mapping[str, Array] = {},
-    portable: bool = False,
+    convert: Callable[[Call], Sequence[Node | None]] = expand,
 ) -> Graph:
     """The model as a graph, in which dims that are not fixed stay symbolic.
 
-    If `portable`, what the IR cannot say passes through as `Opaque` ops. Otherwise one error lists all of it.
-    XLA needs every shape ahead of the run, so there an input with a default is bound to it if it decides one.
+    One error lists all the nodes that `convert` refuses. Where it refuses one for want of a shape, and an input with a
+    default decides that shape, the input is bound to its default.
     """
     bound = dict(constants)
     while True:
         try:
-            graph = _read(model.model, input_shapes, bound, portable)
+            graph = _read(model.model, input_shapes, bound, convert)
         except RefusedNodesError as error:
             needed = _defaults_behind(error.refusals, model.model)
             if not needed.keys() - bound.keys():
                 raise UnsupportedModelError(describe_refusals(error.refusals, model.model)) from None
             bound = needed | bound
         else:
-            if not portable:
-                _require_numeric_ends(graph)
             check_graph(graph)
             return graph
 
 
 def _read(
-    model: ir.Model, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool
+    model: ir.Model,
+    shapes: Mapping[str, Sequence[int | str]],
+    constants: Mapping[str, Array],
+    convert: Callable[[Call], Sequence[Node | None]],
 ) -> Graph:
     types = input_types(model, shapes, constants)
-    context = Context(model, symbols_in(tuple(types.values())), portable)
-    scope = Scope(context, convert_portably if portable else expand, model.opset_imports)
+    context = Context(model, symbols_in(tuple(types.values())))
+    scope = Scope(context, convert, model.opset_imports)
     inputs: list[Node] = []
     defaults: dict[str, Weight] = {}
     for value in model.graph.inputs:
@@ -90,12 +90,3 @@ def _defaults_behind(refusals: Sequence[Refusal], model: ir.Model) -> dict[str, 
         for value, tensor in stored.items()
         if value.name in names or any((use.node.op_type, use.idx) in roles for use in value.uses())
     }
-
-
-def _require_numeric_ends(graph: Graph) -> None:
-    ends = {
-        **{f"input {name!r}": type_ for name, type_ in graph.input_types.items()},
-        **{f"output {name!r}": node.type for name, node in zip(graph.output_names, graph.outputs, strict=True)},
-    }
-    if others := [f"{end} is a {type_}" for end, type_ in ends.items() if not isinstance(type_, TensorType)]:
-        raise UnsupportedModelError(f"XLA takes only numeric tensors, but {', '.join(others)}; use target onnx")

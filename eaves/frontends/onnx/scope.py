@@ -194,7 +194,6 @@ class Context:
 
     model: ir.Model
     input_symbols: set[str] = field(default_factory=set)
-    portable: bool = False
     unrolling_left: int = MAX_UNROLLED_NODES
     weights: WeightPool = field(default_factory=WeightPool)
     shape_values: ShapeValues = field(default_factory=ShapeValues)

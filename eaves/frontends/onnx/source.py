@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from eaves.description import Description
 from eaves.frontends import onnx_runtime
+from eaves.frontends.detect import Format
 from eaves.frontends.onnx.declared import count_ops, feedable_inputs, type_text, weight_bytes
 from eaves.frontends.onnx.load import OnnxModel
 from eaves.frontends.onnx.reader import read_onnx
-from eaves.verify.samples import Run
+from eaves.frontends.source import Dialect, Run
+from eaves.report import Description
 from tensor_ir.graph import Graph
-from tensor_ir.ties import keep_ties
 from tensor_ir.types import Array
 
 
 class OnnxSource:
+    format: Format = "onnx"
     runtime = onnx_runtime.NAME
     reference = f"the original model under {onnx_runtime.NAME}, optimizations off"
     contender = "onnxruntime"
@@ -24,10 +25,10 @@ class OnnxSource:
         self.inputs = feedable_inputs(model.model)
         self.ops = count_ops(model.model)
 
-    def read(self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool) -> Graph:
-        graph = read_onnx(self._model, input_shapes=shapes, constants=constants, portable=portable)
-        # The ONNX reader and writer keep ties themselves, where ONNX Runtime folds the moves as it loads.
-        return graph if portable else keep_ties(graph)
+    def read(
+        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+    ) -> Graph:
+        return read_onnx(self._model, input_shapes=shapes, constants=constants, convert=dialect.convert)
 
     def as_onnx(self, graph: Graph) -> OnnxModel:
         return self._model
@@ -42,7 +43,7 @@ class OnnxSource:
         model = self._model.model
         opsets = (f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items())
         return Description(
-            format="onnx",
+            format=self.format,
             inputs={name: type_text(value) for name, value in self.inputs.items()},
             outputs={str(value.name): type_text(value) for value in model.graph.outputs},
             nodes=sum(self.ops.values()),

@@ -26,7 +26,7 @@ _BOOLEAN_REDUCERS = {"or": "max", "add": "max", "maximum": "max", "and": "min", 
 def _factors(step: HloOp) -> list[Node] | None:
     """The operands in the result's type. On XLA a product that widens as it sums is quicker left as it is."""
     widens = any(x.dtype != step.dtype for x in step.operands)
-    if not step.plain or step.dtype == BOOL or (widens and not step.portable):
+    if not step.plain or step.dtype == BOOL or (widens and not step.decomposes):
         return None
     if any(x.dtype != step.dtype and x.dtype.itemsize >= step.dtype.itemsize for x in step.operands):
         return None
@@ -72,7 +72,7 @@ def _convolution(step: HloOp) -> Node | None:
     kernel = reversed_axes(kernel, [axis for axis, flag in zip(window_axes, flags, strict=True) if flag])
     strides, dilations = step.numbers("window_strides", ones), step.numbers("rhs_dilation", ones)
     sweeps = tuple(map(Sweep, static(window), strides, *zip(*padding, strict=True), dilations))
-    if step.portable:  # ONNX has one layout.
+    if step.decomposes:  # ONNX has one layout.
         x, kernel = build.transpose(x, layout), build.transpose(kernel, kernel_layout)
         layout = kernel_layout = tuple(range(x.rank))
     op = Conv(
@@ -102,7 +102,7 @@ def _reduce(step: HloOp) -> Node | None:
     if (reducer := _reducer(step)) is None:
         return None
     x, axes = step.operands[0], step.numbers("dimensions")
-    x = build.convert(x, INT32) if step.portable and x.dtype == BOOL else x
+    x = build.convert(x, INT32) if step.decomposes and x.dtype == BOOL else x
     return build.convert(build.squeeze(build.reduce(reducer, x, axes), axes), step.dtype)
 
 
@@ -118,12 +118,12 @@ def _reduce_window(step: HloOp) -> Node | None:
     sweeps = tuple(map(Sweep, sizes, strides, *zip(*padding, strict=True), step.numbers("window_dilations", ones)))
     swept = [axis for axis, sweep in enumerate(sweeps) if sweep != Sweep()]
     running = [axis for axis in swept if sweeps[axis] == Sweep(sizes[axis], low=x.shape[axis] - 1)]
-    if len(swept) == 1 and running and sizes[swept[0]] == x.shape[swept[0]] and not step.portable:
+    if len(swept) == 1 and running and sizes[swept[0]] == x.shape[swept[0]] and not step.decomposes:
         return build.apply(Cumulative(reducer, swept[0]), x)
     if reducer not in ("max", "sum") or math.prod(sizes) > _MAX_WINDOW:
         return None
     pooled = build.apply(Pool(reducer, sweeps), x)
-    if not step.portable:
+    if not step.decomposes:
         return pooled
     # The ONNX writer has no pools.
     padded = build.pad(x, (low for low, _ in padding), (high for _, high in padding), step.operands[1])

@@ -59,7 +59,7 @@ def _function(step: HloOp) -> Node | None:
                 return call("relu", x) if bound == 0 else x
     if function == "select" and (flag := uniform_value(operands[0])) is not None:
         return operands[1] if flag else operands[2]
-    if step.portable and function in ("expm1", "log1p"):
+    if step.decomposes and function in ("expm1", "log1p"):
         return _by_ratio(function, operands[0])
     return call(function, *operands)
 
@@ -86,7 +86,7 @@ def _square(step: HloOp) -> Node | None:
 
 @converts("erfc")
 def _erfc(step: HloOp) -> Node | None:
-    return build.sub(1, call("erf", *step.operands)) if step.plain and step.portable else None
+    return build.sub(1, call("erf", *step.operands)) if step.plain and step.decomposes else None
 
 
 @converts("is_finite")
@@ -136,7 +136,7 @@ def _convert(step: HloOp) -> Node | None:
     if not step.plain:
         return None
     if is_float(x.dtype) and step.dtype.kind in "iu":
-        lowers_alike = step.dtype in (INT32, INT64) and not step.portable and compact_weight(x) is None
+        lowers_alike = step.dtype in (INT32, INT64) and not step.decomposes and compact_weight(x) is None
         return convert(x, step.dtype) if lowers_alike else _saturated(x, step.dtype)
     return convert(x, step.dtype)
 

@@ -153,7 +153,7 @@ def _gather(step: HloOp) -> Node | None:
     index_axes = [f"index{axis}" for axis in outer]
     if len(indexed) == 1 and not batched:
         (axis,) = indexed
-        rows = _rows(build.squeeze(indices, [len(outer)]), x.shape[axis], step.portable)
+        rows = _rows(build.squeeze(indices, [len(outer)]), x.shape[axis], step.decomposes)
         result, labels = build.apply(Gather(axis), x, rows), [*rest[:axis], *index_axes, *rest[axis:]]
     else:
         leading = [*batched, *indexed] == list(range(len(batched) + len(indexed)))
@@ -173,8 +173,8 @@ def _one(dim: Dim, like: Node) -> Node:
     return as_node(np.array(dim, object), like.dtype)
 
 
-def _rows(indices: Node, count: Dim, portable: bool) -> Node:
-    if not portable:
+def _rows(indices: Node, count: Dim, decomposes: bool) -> Node:
+    if not decomposes:
         return _not_negative(indices)
     # ONNX fails on an index past the end.
     last = as_node(np.array(count - 1, object), INT64)

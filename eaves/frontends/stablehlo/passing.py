@@ -144,7 +144,7 @@ def _worth_folding(step: HloOp, results: Sequence[TensorType]) -> bool:
     types = (*results, *(x.tensor for x in step.operands))
     if not all(x.type.has_static_shape for x in (*step.op.operands, *step.op.results)):
         return False
-    wanted = step.portable or any(weight.type.size > SMALL_ELEMENTS for weight in weights)
+    wanted = step.decomposes or any(weight.type.size > SMALL_ELEMENTS for weight in weights)
     budget = max(8 * SMALL_ELEMENTS, sum(weight.type.nbytes for weight in weights))
     return wanted and max(type_.nbytes for type_ in types) <= budget
 

@@ -35,15 +35,15 @@ _CHLO = frozenset(
 _ONLY_A_BARRIER = ["stablehlo.optimization_barrier", "func.return"]
 
 
-def read_module(module: Any, arguments: Sequence[Node], portable: bool) -> list[Node]:
+def read_module(module: Any, arguments: Sequence[Node], decomposes: bool) -> list[Node]:
     symbolic = bool(symbols_in(tuple(x.type for x in arguments)))
-    return _Reader(module, portable, symbolic).block(main_function(module).entry_block, arguments, {})
+    return _Reader(module, decomposes, symbolic).block(main_function(module).entry_block, arguments, {})
 
 
 class _Reader:
-    def __init__(self, module: Any, portable: bool, symbolic: bool) -> None:
+    def __init__(self, module: Any, decomposes: bool, symbolic: bool) -> None:
         self._symbols: Any = ir.SymbolTable(module.operation)
-        self._portable, self._symbolic = portable, symbolic
+        self._decomposes, self._symbolic = decomposes, symbolic
         self._serials = itertools.count()
         # A function may be inlined many times, and JAX repeats a shared weight in each function that uses it.
         self._constants: dict[Any, Node] = {}
@@ -54,7 +54,7 @@ class _Reader:
         scope = ChainMap(values, outer)  # type: ignore[arg-type]
         *ops, end = (view.operation for view in block)
         for op in ops:
-            step = HloOp(op, _short_name(op), [scope[value] for value in op.operands], self._portable)
+            step = HloOp(op, _short_name(op), [scope[value] for value in op.operands], self._decomposes)
             name = f"{location_name(op.location) or step.name}#{next(self._serials)}"
             try:
                 with origin(name):

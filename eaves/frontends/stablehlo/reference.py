@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.errors import JaxRuntimeError
 
-from eaves.frontends.onnx_runtime import CannotRunError, EndlessRunError
+from eaves.frontends.source import CannotRunError, EndlessRunError
 from eaves.frontends.stablehlo.load import StableHlo
 from lowering.stablehlo.foreign import compile_module
 from lowering.stablehlo.modules import with_shapes

@@ -6,28 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import onnx
 import onnx_ir
 
-from eaves.description import Description
+from eaves.frontends.detect import Format
 from eaves.frontends.onnx.declared import bound_value, input_types, type_text
 from eaves.frontends.onnx.load import OnnxModel
+from eaves.frontends.source import Dialect, Run
 from eaves.frontends.stablehlo.control import is_counted
 from eaves.frontends.stablehlo.load import load_stablehlo
 from eaves.frontends.stablehlo.reader import read_module
 from eaves.frontends.stablehlo.reference import Reference, brief
 from eaves.frontends.stablehlo.signature import as_value
-from eaves.targets.onnx.read import has_spelling
-from eaves.verify.samples import Run
+from eaves.report import Description
 from lowering.stablehlo.modules import dims_of, dtype_of, main_function, nested_ops, parse, with_shapes
 from tensor_ir import build
 from tensor_ir.dims import is_static, static, symbol_name
-from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
+from tensor_ir.errors import InvalidOptionError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.limits import check_graph
-from tensor_ir.ops.control import GetTupleElement, While
+from tensor_ir.ops.control import While
 from tensor_ir.ops.leaves import Parameter
-from tensor_ir.ties import keep_ties
 from tensor_ir.types import Array, TensorType
 from tensor_ir.weights import Weight
 
@@ -37,6 +35,7 @@ _NOT_COUNTED = ("constant", "func", "return", "mesh")
 
 
 class StableHloSource:
+    format: Format = "stablehlo"
     runtime = f"XLA (JAX {jax.__version__})"
     reference = f"the untouched module under {runtime} on the CPU"
     contender = "xla"
@@ -48,7 +47,9 @@ class StableHloSource:
         self.ops = dict(Counter(name for name in names if name not in _NOT_COUNTED).most_common())
         self._surely_ends = False
 
-    def read(self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], portable: bool) -> Graph:
+    def read(
+        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+    ) -> Graph:
         types = input_types(self._shell([]), shapes, constants)
         values: dict[str, Node] = {}
         for name, type_ in types.items():
@@ -56,14 +57,12 @@ class StableHloSource:
             fixed = Weight.of(bound_value(name, constants[name], type_), name) if name in constants else None
             values[name] = build.parameter(name, type_) if fixed is None else build.constant(fixed)
         used = [values[argument.name] for argument in self._model.arguments if argument.used]
-        outputs = read_module(self._module_for(used), used, portable)
+        outputs = read_module(self._module_for(used), used, not dialect.runs_stablehlo)
         parameters = tuple(node for node in values.values() if isinstance(node.op, Parameter))
         graph = Graph(parameters, tuple(outputs), tuple(self._model.output_names))
         check_graph(graph)
         self._surely_ends = all(is_counted(node) for node in graph.all_nodes() if isinstance(node.op, While))
-        if portable:
-            _require_writable(graph, self._shell([]))
-        return graph if portable else keep_ties(graph)
+        return graph
 
     def _module_for(self, arguments: Sequence[Node]) -> Any:
         if not self._model.polymorphic or not all(is_static(x.shape) for x in arguments):
@@ -81,7 +80,7 @@ class StableHloSource:
             as_value(name, node.dtype, (dim if isinstance(dim, int) else symbol_name(dim) for dim in node.shape))
             for name, node in zip(graph.output_names, graph.outputs, strict=True)
         ]
-        return OnnxModel(self._shell(outputs), None, onnx.ModelProto())
+        return OnnxModel(self._shell(outputs), None, None)
 
     def _shell(self, outputs: Sequence[onnx_ir.Value]) -> onnx_ir.Model:
         """An ONNX model with this module's interface, and no nodes."""
@@ -107,15 +106,4 @@ class StableHloSource:
             ops=self.ops,
             weight_bytes=sum(TensorType(dtype_of(type_), tuple(type_.shape)).nbytes for type_ in constants),
             details=self._model.details,
-        )
-
-
-def _require_writable(graph: Graph, model: onnx_ir.Model) -> None:
-    unwritten = (node for node in graph.nodes if not isinstance(node.op, Parameter | GetTupleElement))
-    found = {node.op.name: node for node in reversed(list(unwritten)) if not has_spelling(node, model)}
-    if found:
-        named = [f"{name} of {node.type} (node {next(iter(node.sources), name)!r})" for name, node in found.items()]
-        raise UnsupportedModelError(
-            f"these ops of the module cannot be written as ONNX: {'; '.join(named[::-1][:10])}. "
-            "Use an XLA target, such as cpu, where every op is kept"
         )

@@ -21,8 +21,8 @@ class HloOp:
     name: str
     """Without the dialect."""
     operands: Sequence[Node]
-    portable: bool
-    """Whether the graph is for ONNX, so that a slower spelling is better than none."""
+    decomposes: bool
+    """Whether the op cannot pass through, so that a slower form in the simplest ops is better than none."""
 
     @property
     def dtype(self) -> DType:

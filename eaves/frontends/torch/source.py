@@ -11,17 +11,17 @@ from onnx_ir import tensor_adapters
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from eaves.description import Description
+from eaves.frontends.detect import Format
 from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.source import OnnxSource
-from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.frontends.source import CannotRunError, Run
 from eaves.frontends.torch.load import load_program, root_cause
-from eaves.verify.samples import Run
 from tensor_ir.errors import UnsupportedModelError, listed
 from tensor_ir.types import Array
 
 
 class TorchSource(OnnxSource):
+    format: Format = "torch"
     runtime = f"PyTorch {torch.__version__}"
     reference = f"the exported program under {runtime}"
     contender = "pytorch"
@@ -68,9 +68,6 @@ class TorchSource(OnnxSource):
                 else:
                     leaves.append(_to_tensor(next(fed)) if isinstance(spec.arg, TensorArgument) else next(fed).item())
         return pytree.tree_unflatten(leaves, self._program.call_spec.in_spec)
-
-    def describe(self) -> Description:
-        return super().describe().model_copy(update={"format": "torch"})
 
 
 def _to_tensor(array: Array) -> Any:

@@ -9,7 +9,6 @@ from functools import cache
 import jinja2
 from markupsafe import Markup
 
-from eaves import __version__
 from eaves.report import Report
 from eaves.reporting.html import TEMPLATES, THEME, labels, rails, text
 from eaves.reporting.html.changes import find_changes
@@ -17,6 +16,7 @@ from eaves.reporting.html.kernels import KernelRow, alike, kernels_of, node_seco
 from eaves.reporting.html.payoff import payoffs, rules_by_region
 from eaves.reporting.html.roofline import RooflinePlot, can_plot, radius
 from eaves.reporting.html.subject import Subject
+from eaves.version import VERSION
 from egraph.cost.pricing import DEFAULT_SAMPLE_SIZE, Pricing
 from tensor_ir.binding import symbols_in
 from tensor_ir.graph import Graph, Node
@@ -79,7 +79,7 @@ def _template() -> jinja2.Template:
     environment.filters.update({helper.__name__: helper for helper in (*helpers, labels.node_detail, alike)})
     environment.tests["plottable"] = can_plot
     environment.globals.update(
-        version=__version__,
+        version=VERSION,
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         draw=rails.draw,

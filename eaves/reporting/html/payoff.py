@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from eaves.catalog import rules
 from eaves.report import Report
 from eaves.reporting.html.changes import Change, ChangedRegion
 from eaves.reporting.html.labels import count_ops, is_heavy, op_label
+from egraph.rules import RULES
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,6 @@ def payoffs(report: Report, touched: Mapping[ChangedRegion, Sequence[str]]) -> l
     for region, names in touched.items():
         for name in names:
             savings[name] = savings.get(name, 0) + region.saving
-    identities = {rule.name: rule.identity for rule in rules()}
+    identities = {rule.name: rule.identity for rule in RULES}
     found = [Payoff(name, identities.get(name, ""), report.rules.get(name, 0), each) for name, each in savings.items()]
     return sorted(found, key=lambda payoff: (-payoff.saving, -payoff.nodes, payoff.rule))

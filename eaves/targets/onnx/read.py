@@ -11,7 +11,7 @@ from eaves.frontends.onnx.expand import expand, inline_local_function
 from eaves.frontends.onnx.opaque import opaque
 from eaves.frontends.onnx.ops.control import taken_branch
 from eaves.frontends.onnx.ops.shapes import shape_dims
-from eaves.frontends.onnx.region import is_fixed
+from eaves.frontends.onnx.region import Items, is_fixed
 from eaves.frontends.onnx.scope import Call, CannotConvertError
 from eaves.frontends.onnx.structure import graph_attributes
 from eaves.targets.onnx.write.literals import flatten_axis, literal_span, literal_target, unit_axes
@@ -19,9 +19,9 @@ from eaves.targets.onnx.write.support import Opset
 from egraph.cost.pricing import Pricing
 from tensor_ir.binding import symbols_in
 from tensor_ir.dims import is_static
-from tensor_ir.errors import TypeRuleError
+from tensor_ir.errors import TypeRuleError, UnsupportedModelError
 from tensor_ir.fold import compact_weight
-from tensor_ir.graph import Node
+from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
@@ -34,7 +34,7 @@ from tensor_ir.walk import post_order
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 
-def convert_portably(call: Call) -> Sequence[Node | None]:
+def convert_or_pass(call: Call) -> Sequence[Node | None]:
     if (inlined := inline_local_function(call)) is not None:
         return inlined
     if call.label == "If" and (branch := taken_branch(call)) is not None:
@@ -51,6 +51,8 @@ def convert_portably(call: Call) -> Sequence[Node | None]:
         return opaque(call)
     except TypeRuleError as error:
         return opaque(call, suspected=None if call.scope.in_region else error)
+    if any(each and isinstance(each.op, Items) for each in results):
+        return opaque(call)
     named = [(value, each) for value, each in zip_longest(call.node.outputs, results) if value and value.name]
     used = [each for value, each in named if each and (value.uses() or value.is_graph_output())]
     if all(each for _, each in named) and _worth_converting(call, used):
@@ -66,7 +68,7 @@ def _worth_converting(call: Call, results: list[Node]) -> bool:
         return False  # Runtimes look for these pairs, and folding them would widen the weights.
     operands = set(call.operands)
     built = [node for node in post_order(results, lambda x: () if x in operands else x.inputs) if node not in operands]
-    if not all(has_spelling(node, call.scope.context.model) for node in built):
+    if not all(is_writable(node, call.scope.context.model) for node in built):
         return False
     if all(map(is_fixed, results)):
         # A size that only a run reveals must stay downstream of the op that reveals it.
@@ -104,7 +106,7 @@ _ELEMENTWISE_STEPS = {"BatchNormalization": 2, "LayerNormalization": 2, "Range":
 """The most elementwise ops that the writer gets back into one node, where that is not 1."""
 
 
-def has_spelling(node: Node, model: ir.Model) -> bool:
+def is_writable(node: Node, model: ir.Model) -> bool:
     if isinstance(node.op, ConstantOp):
         return True
     opset = Opset.of(model)
@@ -112,6 +114,17 @@ def has_spelling(node: Node, model: ir.Model) -> bool:
         return False
     pricing = Pricing(opset.costs(), {})
     return bool(pricing.offers(node.op, node.type, tuple(map(pricing.operand, node.inputs))))
+
+
+def require_writable(graph: Graph, model: ir.Model) -> None:
+    """For a StableHLO module, whose ops cannot pass through."""
+    written = (node for node in reversed(graph.nodes) if node.op.kind not in ("parameter", "result"))
+    if found := {node.op.name: node for node in written if not is_writable(node, model)}:
+        named = [f"{name} of {node.type} (node {next(iter(node.sources), name)!r})" for name, node in found.items()]
+        raise UnsupportedModelError(
+            f"these ops of the module cannot be written as ONNX: {'; '.join(named[::-1][:10])}. "
+            "Use an XLA target, such as cpu, where every op is kept"
+        )
 
 
 def _is_plain(node: Node) -> bool:

@@ -3,40 +3,44 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from eaves.bundle.cache import executable_bytes
-from eaves.frontends.onnx_runtime import CannotRunError
+from eaves.bundle.write import write_bundle
+from eaves.files import replacing
+from eaves.frontends.source import CannotRunError, Run
 from eaves.options import Options
-from eaves.report import Compilation
-from eaves.targets.xla.target import Device
-from eaves.targets.xla.topology import topology_of
+from eaves.report import Compilation, Report
+from eaves.targets.base import Artifact
+from eaves.targets.xla.device import Device, topology_of
 from eaves.units import scaled
-from eaves.verify.samples import Run
 from egraph.cost.estimate import weight_bytes
 from egraph.search import Outcome
-from lowering.devices import ON_CPU, CompileSettings, compiler_version
+from lowering.devices import CompileSettings, compiler_version
 from lowering.runtime.ahead import CompiledAhead, TooLargeError, compile_ahead
 from lowering.runtime.analysis import ExecutableStats
 from lowering.runtime.native import fingerprint
 from lowering.runtime.program import Program
 from lowering.to_jax.compile import donated_positions, has_cudnn_attention
 from lowering.to_jax.device_trace import CUDNN_ATTENTION_CALLS
-from lowering.to_jax.export import export_graph
+from lowering.to_jax.export import export_graph, self_contained
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidInputError, UnsupportedModelError, listed
 from tensor_ir.types import Array
 from tensor_ir.weights import Weight
 
 
-class XlaArtifact:
+class XlaArtifact(Artifact):
     """Compiled for the attached device, and run there."""
 
-    runs_on_reference_runtime = False
-
-    def __init__(self, outcome: Outcome, settings: CompileSettings = ON_CPU, device: Device | None = None) -> None:
-        self.outcome, self.graph = outcome, outcome.graph
-        self.settings, self._device = settings, device
+    def __init__(self, outcome: Outcome, options: Options, device: Device | None = None) -> None:
+        super().__init__(outcome, options.target)
+        platform = device.chip.platform if device else "cpu"
+        self.settings = CompileSettings(platform, options.precision, options.donate, options.threads)
+        self._device = device
+        if device is None or device.attached:
+            _ = self.program
 
     @cached_property
     def program(self) -> Program:
@@ -50,9 +54,6 @@ class XlaArtifact:
                 "Use smaller input_shapes, or a device with more memory"
             ) from None
 
-    def compile(self) -> None:
-        _ = self.program
-
     @property
     def _checked(self) -> Program:
         return self.program
@@ -61,7 +62,7 @@ class XlaArtifact:
     def runtime(self) -> str:
         return f"XLA on {self._checked.device_kind}"
 
-    def open(self) -> Run:
+    def open(self, optimized: bool = False) -> Run:
         return self._run
 
     def _run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -77,8 +78,17 @@ class XlaArtifact:
     def weight_values(self, weight: Weight) -> Array:
         return self.program.weight_values(weight)
 
+    def save(self, path: Path, report: Report) -> list[Path]:
+        suffix = path.suffix.lower()
+        with replacing(path) as file:
+            if suffix == ".eaves":
+                write_bundle(file, self.graph, self.settings, report, self.weight_values, self.executable)
+            else:
+                file.write(self_contained(self.graph, self.weight_values, self.settings, as_text=suffix == ".mlir"))
+        return [path]
+
     def listings(self) -> dict[str, str]:
-        """What a dump shows of it, by file name. There is HLO only once something is compiled."""
+        """There is HLO only once something is compiled."""
         try:
             module = export_graph(self.graph, (), self.settings).mlir_module()
         except UnsupportedModelError as error:
@@ -144,7 +154,7 @@ class DetachedArtifact(XlaArtifact):
     ahead: CompiledAhead | None = None
     _not_compiled: str | None = None
 
-    def compile(self) -> None:
+    def finish(self) -> None:
         platform, chip = self.settings.platform, self._device.chip
         if not compiler_version(platform):
             self._not_compiled = f"the {platform!r} extra is not installed (eaves[{platform}])"
@@ -201,14 +211,3 @@ class DetachedArtifact(XlaArtifact):
         if self._needs_the_card:
             notes.append("cuDNN builds its attention kernels on the card, so a bundle is compiled again as it loads.")
         return super().notes + notes
-
-
-def xla_artifact(outcome: Outcome, options: Options, device: Device | None) -> XlaArtifact:
-    """Compiling ahead of time is slow, and is left until the artifact has been chosen."""
-    settings = CompileSettings(
-        device.chip.platform if device else "cpu", options.precision, options.donate, options.threads
-    )
-    artifact = (DetachedArtifact if device and not device.attached else XlaArtifact)(outcome, settings, device)
-    if not isinstance(artifact, DetachedArtifact):
-        artifact.compile()
-    return artifact

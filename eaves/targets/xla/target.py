@@ -1,80 +1,97 @@
-"""From the options to the device that a job is for."""
+"""The XLA targets: this machine's CPU, and a GPU or a TPU that may not be attached.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+JAX is imported late, so that a bad option or model is refused without waiting for it.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+
+from eaves.frontends.bindings import Bindings
+from eaves.frontends.source import Source
 from eaves.options import Options
+from eaves.targets.base import Artifact, Target
+from eaves.targets.xla.device import find_device
+from eaves.tuning.store import cpu_profile
 from egraph.core.rule import Rule
 from egraph.cost.accelerator import Accelerator
-from egraph.cost.accelerator_profile import AcceleratorProfile, builtin_accelerators, load_accelerator
+from egraph.cost.accelerator_profile import builtin_accelerators
 from egraph.cost.model import CostModel
+from egraph.cost.roofline import Roofline
+from egraph.search import Outcome
 from lowering.kernels.library import Library, find_library
-from tensor_ir.errors import InvalidOptionError, unknown_name
+from tensor_ir.errors import InvalidOptionError, UnsupportedModelError, unknown_name
 from tensor_ir.graph import Graph
-
-DEFAULT_DEVICES = {"gpu": "gpu:h100", "tpu": "tpu:v5e"}
-"""What plain `gpu` and `tpu` mean where none is attached."""
+from tensor_ir.ties import keep_ties
+from tensor_ir.types import TensorType
 
 _TOLERANCES = {"tf32": 1e-2, "bfloat16": 5e-2}
+_NOTICEABLE = 1.005
 
 
-@dataclass(frozen=True)
-class Device:
-    """A GPU or a TPU."""
+class _XlaTarget(Target):
+    families = frozenset({"layout", "algorithm"})
+    plain_contender = "plain_xla"
+    runs_stablehlo = True
 
-    chip: AcceleratorProfile
-    """What to compile for, if it is not attached."""
-    profile: AcceleratorProfile
-    """What to search with: the chip's own figures, or the user's."""
-    attached: bool
-    precision: str
-    note: str | None
-
-    @property
-    def costs(self) -> CostModel:
-        return Accelerator(self.profile, self.precision)
-
-    @property
-    def least_tolerance(self) -> float:
-        """What the narrower passes cost. They happen only on the device itself."""
-        return _TOLERANCES.get(self.precision, 0) if self.attached else 0
+    def read(self, source: Source, bindings: Bindings) -> Graph:
+        graph = super().read(source, bindings)
+        ends = {
+            **{f"input {name!r}": type_ for name, type_ in graph.input_types.items()},
+            **{f"output {name!r}": node.type for name, node in zip(graph.output_names, graph.outputs, strict=True)},
+        }
+        if others := [f"{end} is a {type_}" for end, type_ in ends.items() if not isinstance(type_, TensorType)]:
+            raise UnsupportedModelError(f"XLA takes only numeric tensors, but {', '.join(others)}; use target onnx")
+        for name in self.options.donate:
+            if name not in graph.input_types:
+                raise InvalidOptionError(f"donate: {unknown_name('input', name, graph.input_types)}")
+        return keep_ties(graph)
 
 
-def find_device(options: Options) -> Device | None:
-    """None for the targets `cpu` and `onnx`."""
-    platform = options.platform
-    if platform == "onnx" or platform == "cpu":
-        if platform == "cpu" and str(options.profile) in builtin_accelerators():
+class CpuTarget(_XlaTarget):
+    def __init__(self, options: Options) -> None:
+        if str(options.profile) in builtin_accelerators():
             raise InvalidOptionError(f"profile {options.profile!r} does not describe a CPU: pass it as the target")
-        return None
-    from lowering.devices import attached_kind  # Target onnx does without JAX, which is slow to import.
+        if isinstance(find_library(), Library):
+            self.families |= {"kernels"}
+        super().__init__(options)
+        self._profile = cpu_profile(options.profile)
+        self.profile_name = self._profile.name
 
-    builtin, kind = builtin_accelerators(), attached_kind(platform)
-    own = None if options.profile is None else load_accelerator(options.profile)
-    if own and own.platform != platform:
-        raise InvalidOptionError(
-            f"profile {str(options.profile)!r} describes a {own.platform.upper()}, "
-            f"but the target is {options.target!r}: use target {own.platform!r}"
-        )
-    if chip := builtin.get(options.target):
-        return Device(chip, own or chip, kind is not None and chip.describes(kind), options.precision, None)
-    known = next((profile for profile in builtin.values() if kind and profile.describes(kind)), None)
-    chip = own or known or builtin[DEFAULT_DEVICES[platform]]
-    note = None
-    if not own and not known:
-        cause = f"There is no profile of the attached {kind}" if kind else f"No {options.target.upper()} can be used"
-        note = f"{cause}, so target {options.target!r} was costed as {chip.name!r}."
-    return Device(chip, chip, kind is not None, options.precision, note)
+    def costs(self) -> CostModel:
+        return Roofline(self._profile)
+
+    def measured_costs(self, sizes: Mapping[str, int], search: Callable[[CostModel], Graph]) -> CostModel:
+        from eaves.tuning.timed_costs import TimedCosts
+
+        costs = TimedCosts(self.costs(), sizes)
+        costs.settle(lambda: search(costs))
+        return costs
+
+    def build(self, outcome: Outcome) -> Artifact:
+        from eaves.targets.xla.artifact import XlaArtifact
+
+        return XlaArtifact(outcome, self.options)
+
+    def warnings(self, speedup: Callable[[Sequence[Rule]], float]) -> list[str]:
+        lost = [rule for rule in self.select_rules(self.families | {"kernels"}) if rule not in self.rules]
+        if not lost or (ratio := speedup(lost)) < _NOTICEABLE:
+            return []
+        return [f"{find_library()}. With them this model is predicted to run {ratio:.2f} times as fast"]
 
 
-def rules_for(rules: Sequence[Rule], options: Options) -> list[Rule]:
-    """Less those whose results only another platform has kernels for."""
-    present = {"cudnn": options.platform == "gpu"}
-    present["kernels"] = options.platform == "cpu" and isinstance(find_library(), Library)
-    return [rule for rule in rules if present.get(rule.family, True)]
+class AcceleratorTarget(_XlaTarget):
+    def __init__(self, options: Options) -> None:
+        if options.platform == "gpu":
+            self.families |= {"cudnn"}
+        super().__init__(options)
+        self.device = find_device(options)
+        self.profile_name, self.attached = self.device.profile.name, self.device.attached
+        # The narrower passes happen only on the device itself.
+        self.least_tolerance = _TOLERANCES.get(options.precision, 0) if self.attached else 0
 
+    def costs(self) -> CostModel:
+        return Accelerator(self.device.profile, self.options.precision)
 
-def check_donated(options: Options, graph: Graph) -> None:
-    for name in options.donate:
-        if name not in graph.input_types:
-            raise InvalidOptionError(f"donate: {unknown_name('input', name, graph.input_types)}")
+    def build(self, outcome: Outcome) -> Artifact:
+        from eaves.targets.xla.artifact import DetachedArtifact, XlaArtifact
+
+        return (XlaArtifact if self.attached else DetachedArtifact)(outcome, self.options, self.device)

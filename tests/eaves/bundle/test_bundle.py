@@ -2,7 +2,6 @@ import json
 import os
 import pickle
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -13,10 +12,10 @@ import safetensors.numpy
 import eaves
 from eaves.bundle import cache
 from eaves.bundle.write import write_bundle
-from eaves.targets.xla.artifact import XlaArtifact
+from lowering.devices import ON_CPU
 from tensor_ir import build
 from tensor_ir.graph import Graph
-from tensor_ir.weights import SMALL_ELEMENTS
+from tensor_ir.weights import SMALL_ELEMENTS, Weight
 from tests.eaves.models import assert_matches, layer, normal, parse, reference
 
 INPUTS = {"x": normal(2, 64)}
@@ -129,7 +128,7 @@ def test_weights_of_every_type_across_shards(result, tmp_path, monkeypatch):
     }
     graph = Graph((), tuple(map(build.constant, arrays.values())), tuple(arrays))
     with (tmp_path / "model.eaves").open("wb") as file:
-        write_bundle(file, XlaArtifact(replace(result.artifact.outcome, graph=graph)), result.report)
+        write_bundle(file, graph, ON_CPU, result.report, Weight.load, lambda: None)
     for got, wanted in zip(eaves.load(tmp_path / "model.eaves")({}).values(), arrays.values(), strict=True):
         assert (got.dtype, got.shape, got.tolist()) == (wanted.dtype, wanted.shape, wanted.tolist())
 

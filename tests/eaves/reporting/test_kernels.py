@@ -1,10 +1,9 @@
 import pytest
 
-from eaves.frontends.onnx.load import load_onnx
-from eaves.frontends.onnx.reader import read_onnx
+from eaves import Options
+from eaves.optimizer import Optimizer
 from eaves.reporting.html.kernels import alike, kernels_of
 from eaves.reporting.html.roofline import RooflinePlot, can_plot
-from eaves.targets.onnx.write import onnx_costs
 from egraph.cost.estimate import estimate
 from egraph.cost.pricing import Pricing
 from egraph.cost.profile import load_profile
@@ -27,8 +26,8 @@ MODEL = parse(
 
 
 def costs_and_graph(target):
-    source = load_onnx(MODEL)
-    return onnx_costs(source) if target == "onnx" else cpu_costs(), read_onnx(source, portable=target == "onnx")
+    job = Optimizer(MODEL, Options(target=target, profile="cpu" if target == "cpu" else None))
+    return job.costs, job.graph
 
 
 @pytest.mark.parametrize("target", ["cpu", "onnx"])

@@ -8,10 +8,11 @@ import pytest
 
 import eaves
 from eaves.report import Timing
-from eaves.tuning import calibration, contest, probes, store
+from eaves.tuning import calibration, probes, store
 from eaves.tuning.fit import TimedGraph, fit, log_errors
 from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.stopwatch import Stopwatch
+from eaves.verify import plain as comparison
 from egraph.cost.estimate import estimate
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
@@ -40,7 +41,7 @@ def model():
 def on_the_clock(monkeypatch, plain, optimized):
     timings = {"plain": plain, "optimized": optimized}
     timings = {name: Timing(median=each, low=each, high=each, runs=5) for name, each in timings.items()}
-    monkeypatch.setattr(contest, "time_alternately", lambda calls, runs: timings)
+    monkeypatch.setattr(comparison, "time_alternately", lambda calls, runs: timings)
 
 
 def test_a_fit_finds_the_device_behind_the_times():
@@ -125,7 +126,7 @@ def test_the_plain_graph_is_kept_where_it_is_faster(model, monkeypatch, target):
 
 
 def test_the_real_clock_gives_a_spread(model, monkeypatch):
-    monkeypatch.setattr(contest, "_SECONDS", 0)
+    monkeypatch.setattr(comparison, "_SECONDS", 0)
     measurement = eaves.optimize(model, effort="measured").report.measurement
     assert measurement.shapes == {"x": [1, 256, 8, 8]}
     assert all(0 < each.low <= each.median <= each.high for each in (measurement.plain, measurement.optimized))

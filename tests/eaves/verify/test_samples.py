@@ -2,24 +2,26 @@ import numpy as np
 import pytest
 
 from eaves.frontends.onnx.declared import feedable_inputs
+from eaves.frontends.onnx.expand import expand
 from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import Session
+from eaves.targets.onnx.read import convert_or_pass
 from eaves.verify.precision import default_tolerance
 from eaves.verify.samples import Sampler
 from tests.eaves.models import normal, parse
 
-BOTH_READINGS = pytest.mark.parametrize("portable", [False, True])
+BOTH_READINGS = pytest.mark.parametrize("convert", [expand, convert_or_pass])
 
 
-def samples(model, portable=True, given=None):
+def samples(model, convert=convert_or_pass, given=None):
     source = load_onnx(model)
-    sampler = Sampler(read_onnx(source, portable=portable), feedable_inputs(source.model), given or {})
+    sampler = Sampler(read_onnx(source, convert=convert), feedable_inputs(source.model), given or {})
     return [sample.inputs for sample in sampler.samples(Session(source.runnable()))]
 
 
 @BOTH_READINGS
-def test_indices_cover_their_table_and_stay_inside(portable):
+def test_indices_cover_their_table_and_stay_inside(convert):
     model = parse(
         """(int32[400] a, int64[400] b) => (float[400,4] y) <int64 two = {2}> {
             wide = Cast<to = 7>(a)
@@ -31,7 +33,7 @@ def test_indices_cover_their_table_and_stay_inside(portable):
         words=normal(12, 4),
         kinds=normal(2, 4),
     )
-    (inputs,) = samples(model, portable)
+    (inputs,) = samples(model, convert)
     assert (set(inputs["a"]), set(inputs["b"])) == (set(range(10)), {0, 1})
 
 
@@ -64,17 +66,17 @@ def test_each_symbol_gets_two_sizes_of_its_own():
 
 
 @BOTH_READINGS
-def test_sizes_that_follow_from_others(portable):
+def test_sizes_that_follow_from_others(convert):
     model = parse("""(float[b,past] cache, float[b,new] x, float[c,total] bias) => (float[b,total] y) {
         all = Concat<axis = 1>(cache, x)
         y = Add(all, bias)
     }""")
-    found = samples(model, portable)
+    found = samples(model, convert)
     assert [each["bias"].shape[1] - each["x"].shape[1] - each["cache"].shape[1] for each in found] == [0, 0]
 
 
 @BOTH_READINGS
-def test_images_that_must_be_large_and_divisible(portable):
+def test_images_that_must_be_large_and_divisible(convert):
     model = parse(
         """(float[n,c,h,w] x) => (float[n,3,h,w] y) {
             small = Conv<strides = [64, 64]>(x, k)
@@ -83,7 +85,7 @@ def test_images_that_must_be_large_and_divisible(portable):
         }""",
         k=normal(1, 3, 64, 64),
     )
-    shapes = [each["x"].shape for each in samples(model, portable)]
+    shapes = [each["x"].shape for each in samples(model, convert)]
     assert len(set(shapes)) == 2
     assert all(c == 3 and h % 64 == w % 64 == 0 for _, c, h, w in shapes)
 
@@ -118,6 +120,6 @@ def test_missing_samples_are_generated_to_fit():
         ("(float[2] x) => (float[2] y) { q, a, z = DynamicQuantizeLinear(x) \n y = DequantizeLinear(q, a, z) }", 1e-1),
     ],
 )
-def test_the_tolerance_goes_by_what_is_computed(text, tolerance, portable):
+def test_the_tolerance_goes_by_what_is_computed(text, tolerance, convert):
     weights = {"halves": normal(2000).astype(np.float16), "bytes": np.ones(2000, np.int8), "s": np.array(0.1, "f")}
-    assert default_tolerance(read_onnx(load_onnx(parse(text, **weights)), portable=portable)) == tolerance
+    assert default_tolerance(read_onnx(load_onnx(parse(text, **weights)), convert=convert)) == tolerance

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import eaves
-from eaves.frontends.onnx_runtime import CannotRunError, Session
+from eaves.frontends.onnx_runtime import Session
+from eaves.frontends.source import CannotRunError
 from eaves.pipeline import Job
 from egraph.core.rule import Family
 from tensor_ir import build

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import eaves
 from eaves.frontends.onnx_runtime import Session
-from eaves.options import TARGETS
+from eaves.targets import TARGETS
 from eaves.units import scaled
 from service.cli.main import app
 

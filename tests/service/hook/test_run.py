@@ -81,7 +81,7 @@ def test_external_data_and_option_files_count(repo):
 
 
 def test_an_output_with_its_own_data_file(repo, monkeypatch):
-    from eaves.targets.onnx.write import save_onnx
+    from eaves.targets.onnx.write.model import save_onnx
 
     with monkeypatch.context() as patch:
         patch.setattr(save_onnx, "__defaults__", (0,))

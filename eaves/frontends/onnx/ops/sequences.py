@@ -15,12 +15,6 @@ _NOTHING = Items(OpaqueType("empty optional"))
 _MAX_ITEMS = 10_000
 
 
-def _holder(call: Call, op: Items, items: list[Node]) -> Node:
-    if call.scope.context.portable:
-        raise CannotConvertError("a sequence passes through")
-    return Node(op, items)
-
-
 def _items(call: Call, position: int = 0) -> list[Node]:
     if call[position].op != _SEQUENCE:
         raise CannotConvertError(f"it takes a {call[position].type} that is known only at run time")
@@ -31,7 +25,7 @@ def _place(call: Call, position: int, length: int) -> int:
     return normal_axis(call.number(position) if call.optional(position) else -1, length)
 
 
-converts("SequenceEmpty", "SequenceConstruct")(lambda call: _holder(call, _SEQUENCE, call.operands))
+converts("SequenceEmpty", "SequenceConstruct")(lambda call: Node(_SEQUENCE, call.operands))
 converts("SequenceLength", tensors_only=False)(lambda call: scalar(len(_items(call))))
 converts("SequenceAt", tensors_only=False)(lambda call: _items(call)[_place(call, 1, len(_items(call)))])
 
@@ -41,14 +35,14 @@ def _insert(call: Call) -> Node:
     items = _items(call)
     require_tensors([call[1]])
     items.insert(call.number(2) if call.optional(2) else len(items), call[1])
-    return _holder(call, _SEQUENCE, items)
+    return Node(_SEQUENCE, items)
 
 
 @converts("SequenceErase", tensors_only=False)
 def _erase(call: Call) -> Node:
     items = _items(call)
     del items[_place(call, 1, len(items))]
-    return _holder(call, _SEQUENCE, items)
+    return Node(_SEQUENCE, items)
 
 
 @converts("SequenceMap", tensors_only=False)
@@ -57,7 +51,7 @@ def _map(call: Call) -> list[Node]:
     columns = [x.inputs if x.op == _SEQUENCE else [x] * count for x in call.operands]
     require(all(len(column) == count for column in columns), "its sequences differ in length")
     rows = [call.scope.inner().read(body, row) for row in zip(*columns, strict=True)]
-    return [_holder(call, _SEQUENCE, [row[position] for row in rows]) for position in range(len(body.outputs))]
+    return [Node(_SEQUENCE, [row[position] for row in rows]) for position in range(len(body.outputs))]
 
 
 @converts("SplitToSequence")
@@ -75,7 +69,7 @@ def _split(call: Call) -> Node:
     starts = itertools.accumulate(sizes, initial=0)
     parts = [build.slice_axis(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
     squeezed = [] if split or call.attr("keepdims") else [axis]
-    return _holder(call, _SEQUENCE, [build.squeeze(part, squeezed) for part in parts])
+    return Node(_SEQUENCE, [build.squeeze(part, squeezed) for part in parts])
 
 
 @converts("ConcatFromSequence", tensors_only=False)
@@ -89,7 +83,7 @@ def _concat(call: Call) -> Node:
 
 @converts("Optional", tensors_only=False)
 def _optional(call: Call) -> Node:
-    nothing = _holder(call, _NOTHING, [])
+    nothing = Node(_NOTHING, [])
     return call.optional(0) or nothing
 
 

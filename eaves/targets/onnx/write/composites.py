@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from eaves.targets.onnx.write.assemble import Assembly
 from eaves.targets.onnx.write.builder import Builder
-from eaves.targets.onnx.write.save import MAX_INLINE_BYTES
-from eaves.targets.onnx.write.support import Opset
+from eaves.targets.onnx.write.support import MAX_INLINE_BYTES, Opset
 from eaves.targets.onnx.write.translate import translate
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph, Node

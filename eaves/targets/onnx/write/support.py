@@ -12,6 +12,9 @@ import onnx_ir as ir
 from egraph.cost.onnx_runtime import OnnxRuntimeCosts
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 
+MAX_INLINE_BYTES = 2**31 - 2**27
+"""Protobuf's limit for a message, less room for the nodes."""
+
 _DATA_OPERAND = {"Where": 1}
 _WITHOUT_STANDARD_OPS = 16
 """The opset for a model that imports none, in case it needs an Identity. From here on that takes any type."""

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from eaves.frontends.onnx_runtime import CannotRunError, Session
+from eaves.frontends.onnx_runtime import Session
+from eaves.frontends.source import CannotRunError
 from tests.eaves.frontends.onnx.reading import evaluated, one_node, read
 from tests.eaves.models import assert_matches
 

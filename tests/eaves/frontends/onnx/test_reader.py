@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import eaves
+from eaves.targets.onnx.read import convert_or_pass
 from tensor_ir.errors import InvalidModelError, InvalidOptionError, UnsupportedModelError
 from tests.eaves.frontends.onnx.reading import check_on_xla, evaluated, read
 from tests.eaves.models import normal, parse
@@ -87,7 +88,7 @@ def test_a_default_that_decides_a_shape_is_bound_for_xla_only():
             y = Mul(b, k)
         }"""
     )
-    assert list(read(model, portable=True).input_types) == ["x", "s", "t", "k"]
+    assert list(read(model, convert=convert_or_pass).input_types) == ["x", "s", "t", "k"]
     result = eaves.optimize(model)
     assert list(result.compile().inputs) == ["x", "k"]
     assert any("s, t" in note.replace("'", "") and "shape" in note for note in result.report.notes)
@@ -117,7 +118,7 @@ def test_one_error_lists_every_op_that_xla_cannot_run():
     for part in ("custom.Alpha (node 'first')", "custom.Beta (node 'second')", "'size', which `constants`", "onnx"):
         assert part in message
     assert "Gamma" not in message
-    assert kinds(read(model, portable=True)).count("custom.Alpha") == 1
+    assert kinds(read(model, convert=convert_or_pass)).count("custom.Alpha") == 1
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.ops.slicing import _span
 from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import Session
-from eaves.targets.onnx.write import write_onnx
+from eaves.targets.onnx.read import convert_or_pass
 from eaves.targets.onnx.write.literals import literal_span, literal_target
+from eaves.targets.onnx.write.model import write_onnx
 from tensor_ir import build
 from tensor_ir.dims import maximum, substitute, symbol
 from tests.eaves.targets.onnx.writing import checked, model, ops
@@ -128,7 +129,7 @@ def test_moving_an_axis_of_size_1_holds_on_empty_tensors_before_opset_14():
         y = Transpose<perm = [0, 2, 1]>(first)
     }"""
     source = load_onnx(model(text, opset=13))
-    graph = read_onnx(source, portable=True)
+    graph = read_onnx(source, convert=convert_or_pass)
     as_reshape = replace(graph, outputs=(build.reshape(graph.inputs[0], graph.outputs[0].shape),))
     run = Session(ir.serde.serialize_model(write_onnx(as_reshape, source)).SerializeToString())
     for a, b in itertools.product([0, 1, 3], repeat=2):
@@ -138,7 +139,7 @@ def test_moving_an_axis_of_size_1_holds_on_empty_tensors_before_opset_14():
 @pytest.mark.parametrize("opset", [9, 13])
 def test_a_computed_target_holds_on_empty_tensors_before_opset_14(opset):
     source = load_onnx(model("(float[a,b,2] x) => (float[b,2,1,a] y) { y = Neg(x) }", opset=opset))
-    graph = read_onnx(source, portable=True)
+    graph = read_onnx(source, convert=convert_or_pass)
     a, b, _ = graph.inputs[0].shape
     reshaped = replace(graph, outputs=(build.reshape(graph.inputs[0], (b, 2, 1, a)),))
     run = Session(ir.serde.serialize_model(write_onnx(reshaped, source)).SerializeToString())
@@ -149,7 +150,7 @@ def test_a_computed_target_holds_on_empty_tensors_before_opset_14(opset):
 
 def test_a_backward_slice_that_is_empty_at_one_size_stays_empty():
     source = load_onnx(model("(float[a] x) => (float[?] y) { y = Neg(x) }"))
-    graph = read_onnx(source, portable=True)
+    graph = read_onnx(source, convert=convert_or_pass)
     (a,) = graph.inputs[0].shape
     cut = replace(graph, outputs=(build.slice_axis(graph.inputs[0], 0, a - 2, maximum(a - 1, 0), -1),))
     run = Session(ir.serde.serialize_model(write_onnx(cut, source)).SerializeToString())

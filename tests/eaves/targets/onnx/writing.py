@@ -7,12 +7,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from eaves import Options
 from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import Session
-from eaves.targets.onnx.write import onnx_costs, onnx_rules, write_onnx
-from egraph.rules import select_rules
+from eaves.targets.base import open_target
+from eaves.targets.onnx.read import convert_or_pass
+from eaves.targets.onnx.write.model import write_onnx
+from eaves.targets.onnx.write.support import Opset
 from egraph.search import search
+
+RULES = open_target(Options(target="onnx")).rules
 
 
 def model(text, opset=18, ir_version=8, **weights):
@@ -28,8 +33,8 @@ def model(text, opset=18, ir_version=8, **weights):
 
 def rewritten(proto, rules=True, **reading):
     source = load_onnx(proto)
-    graph = read_onnx(source, portable=True, **reading)
-    outcome = search(graph, onnx_rules(select_rules()) if rules else [], onnx_costs(source), max_growth=0.04)
+    graph = read_onnx(source, convert=convert_or_pass, **reading)
+    outcome = search(graph, RULES if rules else [], Opset.of(source.model).costs(), max_growth=0.04)
     result = ir.serde.serialize_model(write_onnx(outcome.graph, source))
     onnx.checker.check_model(result, full_check=True)
     return result

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import eaves
-from eaves.options import TARGETS
+from eaves.targets import TARGETS
+from eaves.targets.xla import artifact
 from egraph.cost.accelerator_profile import builtin_accelerators
 from lowering import devices
 from lowering.runtime.ahead import CompiledAhead
@@ -21,7 +22,7 @@ DATA = Path(__file__).parents[3] / "data"
 def _no_extras(monkeypatch):
     if devices.attached_kind("gpu") or devices.attached_kind("tpu"):
         pytest.skip("an accelerator is attached")
-    monkeypatch.setattr("eaves.targets.xla.artifact.compiler_version", lambda platform: None)
+    monkeypatch.setattr(artifact, "compiler_version", lambda platform: None)
 
 
 @pytest.fixture
@@ -159,8 +160,8 @@ def test_a_tpu_keeps_the_plain_graph_only_where_xla_estimates_less(extra_cycles,
         cycles = 1000 + extra_cycles * any(node.op.name == "transpose" for node in graph.nodes)
         return CompiledAhead(b"", "", "TPU v5 lite", ExecutableStats(0, 0, 0, 0, cycles), 0)
 
-    monkeypatch.setattr("eaves.targets.xla.artifact.compiler_version", lambda platform: "libtpu")
-    monkeypatch.setattr("eaves.targets.xla.artifact.compile_ahead", compile_ahead)
+    monkeypatch.setattr(artifact, "compiler_version", lambda platform: "libtpu")
+    monkeypatch.setattr(artifact, "compile_ahead", compile_ahead)
     report = eaves.optimize(layer(), "tpu").report
     assert (report.after.ops.get("transpose", 0), report.verification.status) == (transposes, "passed")
     assert report.compilation.estimated_cycles == 1000 + min(extra_cycles, 0)

@@ -1,10 +1,45 @@
-"""How a chip is described to XLA when it is not attached."""
+"""Which GPU or TPU a job is for, and how it is described to XLA when it is not attached."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from egraph.cost.accelerator_profile import AcceleratorProfile, GpuChip
+from eaves.options import Options
+from eaves.targets import TARGETS
+from egraph.cost.accelerator_profile import AcceleratorProfile, GpuChip, builtin_accelerators, load_accelerator
+from tensor_ir.errors import InvalidOptionError
 
 _RESERVED_SHARED_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Device:
+    chip: AcceleratorProfile
+    """What to compile for, if it is not attached."""
+    profile: AcceleratorProfile
+    """What to search with: the chip's own figures, or the user's."""
+    attached: bool
+    note: str | None = None
+
+
+def find_device(options: Options) -> Device:
+    from lowering.devices import attached_kind  # It imports JAX.
+
+    builtin = builtin_accelerators()
+    default = builtin[str(TARGETS[options.target].profile)]
+    kind = attached_kind(default.platform)
+    own = None if options.profile is None else load_accelerator(options.profile)
+    if own and own.platform != default.platform:
+        raise InvalidOptionError(
+            f"profile {str(options.profile)!r} describes a {own.platform.upper()}, "
+            f"but the target is {options.target!r}: use target {own.platform!r}"
+        )
+    if options.target in builtin:
+        return Device(default, own or default, kind is not None and default.describes(kind))
+    if chip := own or next((profile for profile in builtin.values() if kind and profile.describes(kind)), None):
+        return Device(chip, chip, kind is not None)
+    cause = f"There is no profile of the attached {kind}" if kind else f"No {options.target.upper()} can be used"
+    note = f"{cause}, so target {options.target!r} was costed as {default.name!r}."
+    return Device(default, default, kind is not None, note)
 
 
 def topology_of(profile: AcceleratorProfile) -> dict[str, Any]:

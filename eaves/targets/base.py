@@ -1,0 +1,131 @@
+"""All that the pipeline knows of a target, and of the artifact that it builds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from eaves.frontends.bindings import Bindings
+from eaves.frontends.source import Dialect, Run, Source
+from eaves.options import Options
+from eaves.report import Compilation, Report
+from eaves.targets import TARGETS
+from egraph.core.rule import Rule
+from egraph.cost.model import CostModel
+from egraph.rules import select_rules
+from egraph.search import Outcome
+from tensor_ir.errors import InvalidOptionError
+from tensor_ir.graph import Graph
+
+if TYPE_CHECKING:
+    import onnx
+
+    from lowering.runtime.program import Program
+
+_OPTIONAL_FAMILIES = frozenset({"layout", "algorithm", "kernels", "cudnn", "portable"})
+"""Their rules pay, or can run, on some targets only."""
+
+
+class Artifact(ABC):
+    """What is verified, and then handed out."""
+
+    runs_on_reference_runtime = False
+    """If so, it cannot stand in for an original that does not run."""
+
+    def __init__(self, outcome: Outcome, target: str) -> None:
+        self.outcome, self.graph, self.target = outcome, outcome.graph, target
+
+    @property
+    @abstractmethod
+    def runtime(self) -> str:
+        """Where `open` runs it, as the report says."""
+
+    @abstractmethod
+    def open(self, optimized: bool = False) -> Run:
+        """To be checked or, if `optimized`, to be timed as it would be deployed."""
+
+    @abstractmethod
+    def save(self, path: Path, report: Report) -> list[Path]:
+        """Write one of the target's formats, whole or not at all. Gives the files written."""
+
+    def finish(self) -> None:
+        """Do the slow work that verification does not need. It is called on an artifact that may be handed out."""
+        return
+
+    def op_counts(self) -> tuple[dict[str, int], dict[str, int]] | None:
+        """Of the source and of this artifact, where the report counts the format's own ops and not the IR's."""
+        return None
+
+    def listings(self) -> dict[str, str]:
+        """What a dump shows of it, by file name."""
+        return {}
+
+    @property
+    def compilation(self) -> Compilation:
+        return Compilation(status="not_compiled")
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    @property
+    def program(self) -> Program:
+        raise InvalidOptionError(f"target {self.target!r} gives a model, not a program: use save() or to_onnx()")
+
+    def to_onnx(self) -> onnx.ModelProto:
+        raise InvalidOptionError(f"target {self.target!r} gives no ONNX model: optimize for target 'onnx'")
+
+
+class Target(Dialect, ABC):
+    """One object serves one job. Creating it refuses bad options before the model, which may be large, is read."""
+
+    families: frozenset[str] = frozenset()
+    """The optional families of rules that it searches with."""
+    build_stage = "compile"
+    """What progress and timings call `build`."""
+    profile_name: str | None = None
+    plain_contender: str | None = None
+    """The key of the plain graph among a benchmark's timings, where that is not the original again."""
+    attached = True
+    """Whether its artifacts can run here as they will be deployed, and so be timed."""
+    least_tolerance = 0.0
+    """The error that its own arithmetic may add."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.rules = self.select_rules(self.families)
+
+    def select_rules(self, families: frozenset[str]) -> list[Rule]:
+        return select_rules(
+            self.options.numerics == "exact", [*self.options.skip_rules, *_OPTIONAL_FAMILIES - families]
+        )
+
+    def read(self, source: Source, bindings: Bindings) -> Graph:
+        return source.read(bindings.shapes, bindings.constants, self)
+
+    @abstractmethod
+    def costs(self) -> CostModel:
+        """It is asked after `read`."""
+
+    def measured_costs(self, sizes: Mapping[str, int], search: Callable[[CostModel], Graph]) -> CostModel:
+        """For effort `measured`: the costs, corrected by timings of what `search` picks with them."""
+        return self.costs()
+
+    @abstractmethod
+    def build(self, outcome: Outcome) -> Artifact: ...
+
+    def warnings(self, speedup: Callable[[Sequence[Rule]], float]) -> list[str]:
+        """About the job. `speedup` predicts how much faster the result would be with these rules too."""
+        return []
+
+
+def open_target(options: Options) -> Target:
+    target: Target = resolve_name(TARGETS[options.target].implementation)(options)
+    return target

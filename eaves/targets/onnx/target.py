@@ -1,0 +1,81 @@
+"""Target onnx, and the model that it writes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import onnx_ir as ir
+
+from eaves.frontends import onnx_runtime
+from eaves.frontends.bindings import Bindings
+from eaves.frontends.onnx.declared import count_ops
+from eaves.frontends.onnx.scope import Call
+from eaves.frontends.source import Run, Source
+from eaves.report import Report
+from eaves.targets.base import Artifact, Target
+from eaves.targets.onnx.read import convert_or_pass, require_writable
+from eaves.targets.onnx.write.model import as_given, save_onnx, write_onnx
+from eaves.targets.onnx.write.support import Opset
+from egraph.cost.model import CostModel
+from egraph.search import Outcome
+from tensor_ir.graph import Graph, Node
+
+
+class OnnxTarget(Target):
+    families = frozenset({"portable"})
+    build_stage = "write"
+    needs_shapes = False
+
+    def convert(self, call: Call) -> Sequence[Node | None]:
+        return convert_or_pass(call)
+
+    def read(self, source: Source, bindings: Bindings) -> Graph:
+        self._graph = super().read(source, bindings)
+        self._model, self._ops, self._constants = source.as_onnx(self._graph), source.ops, bindings.constants
+        if source.format == "stablehlo":
+            require_writable(self._graph, self._model.model)
+        return self._graph
+
+    def costs(self) -> CostModel:
+        return Opset.of(self._model.model).costs()
+
+    def build(self, outcome: Outcome) -> Artifact:
+        # With no rules the nodes stay as they are, so that the last fallback rests on neither reader nor writer.
+        if outcome.graph is self._graph and self._model.original is not None:
+            model = as_given(self._graph, self._model, self._constants)
+        else:
+            model = write_onnx(outcome.graph, self._model)
+        return OnnxArtifact(outcome, self.options.target, model, self._ops)
+
+
+class OnnxArtifact(Artifact):
+    runs_on_reference_runtime = True
+
+    def __init__(self, outcome: Outcome, target: str, model: ir.Model, source_ops: dict[str, int]) -> None:
+        super().__init__(outcome, target)
+        self.model, self._source_ops = model, source_ops
+
+    @property
+    def runtime(self) -> str:
+        return f"{onnx_runtime.NAME}, optimizations off"
+
+    def open(self, optimized: bool = False) -> Run:
+        """The model as it is saved, so that what is checked is what is handed out."""
+        with TemporaryDirectory(prefix="eaves-") as folder:
+            path = Path(folder, "model.onnx")
+            save_onnx(self.model, path)
+            return onnx_runtime.Session(str(path), optimized=optimized)
+
+    def save(self, path: Path, report: Report) -> list[Path]:
+        return save_onnx(self.model, path)
+
+    def op_counts(self) -> tuple[dict[str, int], dict[str, int]]:
+        return self._source_ops, count_ops(self.model)
+
+    def listings(self) -> dict[str, str]:
+        return {"onnx.txt": f"{self.model}\n"}
+
+    def to_onnx(self) -> onnx.ModelProto:
+        model: onnx.ModelProto = ir.to_proto(self.model)
+        return model

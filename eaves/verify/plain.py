@@ -1,0 +1,62 @@
+"""The one decision whether the plain graph is faster than the optimized one, and is handed out in its place.
+
+The search rules that out by its own costs. This uses better evidence where there is any: the clock at effort
+`measured`, or else the compiler's own estimate, as most gains on a TPU are within the cost model's error.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from eaves.frontends.source import CannotRunError
+from eaves.report import Measurement
+from eaves.targets.base import Artifact, Target
+from eaves.timing import time_alternately
+from eaves.verify.samples import Sampler
+
+_SECONDS = 12
+_FEWEST_RUNS, _MOST_RUNS = 5, 101
+
+
+@dataclass(frozen=True)
+class PlainComparison:
+    keep_plain: bool = False
+    measurement: Measurement | None = None
+    notes: tuple[str, ...] = ()
+
+
+def compare_with_plain(
+    target: Target, optimized: Artifact, plain: Callable[[], Artifact], sampler: Callable[[], Sampler]
+) -> PlainComparison:
+    options, notes = target.options, tuple[str, ...]()
+    replaceable = not options.patterns  # A user's pattern may be wanted for something other than speed.
+    if options.effort == "measured" and not target.attached:
+        notes = ("Nothing was measured, since the device is not attached.",)
+    elif options.effort == "measured":
+        try:
+            times = _measure(optimized, plain(), sampler())
+        except CannotRunError as error:
+            notes = (f"Nothing was measured, since the model does not run here: {error}",)
+        else:
+            keep = replaceable and times.plain.median < times.optimized.median
+            notes = ("The plain graph ran faster than the optimized one, and was kept.",) * keep
+            return PlainComparison(keep, times.model_copy(update={"kept_plain": keep}), notes)
+    worth_compiling = replaceable and options.effort != "fast" and optimized.outcome.rule_sources
+    ours = optimized.compilation.estimated_cycles if worth_compiling else None
+    if not ours or not (theirs := plain().compilation.estimated_cycles):
+        return PlainComparison(notes=notes)
+    note = f"XLA estimates {ours:,} cycles for the optimized graph and {theirs:,} for the plain one"
+    return PlainComparison(theirs < ours, None, (*notes, note + (", which was kept." if theirs < ours else ".")))
+
+
+def _measure(optimized: Artifact, plain: Artifact, sampler: Sampler) -> Measurement:
+    runs = {"optimized": optimized.open(optimized=True), "plain": plain.open(optimized=True)}
+    sample = sampler.samples(runs["optimized"])[0]
+    calls = {name: partial(run, sample.inputs) for name, run in runs.items()}
+    time_alternately(calls, 1)  # Dynamic dims compile here.
+    start = time.perf_counter()
+    time_alternately(calls, 1)
+    affordable = int(_SECONDS / (time.perf_counter() - start))
+    timings = time_alternately(calls, min(max(affordable, _FEWEST_RUNS), _MOST_RUNS))
+    return Measurement(plain=timings["plain"], optimized=timings["optimized"], kept_plain=False, shapes=sample.shapes)
