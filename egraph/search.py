@@ -194,7 +194,8 @@ class _Search:
             return frozenset()
 
         def solve(avoided: Set[Signature]) -> tuple[Terms, Choice]:
-            terms = saturate(few, rules, _large_constants(few, self._spare_bytes), self._effort.rounds, avoided).terms
+            equal = _large_constants(few, self._spare_bytes)
+            terms = saturate(few, rules, equal, self._effort.rounds, avoided, premises=not avoided).terms
             chooser = Chooser(few, terms, self.pricing)
             return terms, chooser.cheapest(_SECONDS_PER_WEIGHT_BYTE[0], self._effort.extraction)
 

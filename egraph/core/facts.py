@@ -1,22 +1,21 @@
-"""What guards may ask about the graph that a stage starts from."""
+"""What a rule's guard may ask: the e-class analyses, and facts about the stage's input graph that only steer."""
 
+import math
 from collections import defaultdict
 from functools import cached_property
 
-from egraph.core.magnitude import Magnitudes
+from egraph.core.magnitude import BOUND, MASKED
+from egraph.core.terms import Terms
 from tensor_ir.dims import at_most, product
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather
-from tensor_ir.ops.kernels.integer import ByteKernel
 from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
-from tensor_ir.ops.window import Conv, Pool
-from tensor_ir.steps import before_steps
+from tensor_ir.ops.window import Pool
 from tensor_ir.ties import arrangements
-from tensor_ir.types import is_float
 from tensor_ir.weights import Weight
 
 
@@ -26,11 +25,16 @@ def _takes_fewer(op: Gather, table: Node, indices: Node) -> bool:
 
 
 class Facts:
-    def __init__(self, graph: Graph, *, packs_weights: bool = False) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, terms: Terms, *, packs_weights: bool = False) -> None:
+        self._graph, self._terms = graph, terms
         self.packs_weights = packs_weights
-        """Whether kernels are on offer, which hold a weight in 16 bits where that changes no value."""
-        self.magnitudes = Magnitudes()
+        """Whether a rule of this run says `packs_weights`."""
+
+    def is_finite(self, value: Node) -> bool:
+        return self._terms.fact(BOUND, self._terms.add(value)) < math.inf
+
+    def may_be_masked(self, value: Node) -> bool:
+        return self._terms.fact(MASKED, self._terms.add(value))
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -83,17 +87,3 @@ class Facts:
                 elif isinstance(user.op, Reshape) and user.rank > node.rank:
                     ranks[node].add(user.rank)
         return ranks
-
-    @cached_property
-    def brittle(self) -> list[Node]:
-        """The values whose last bit may decide an integer or a boolean, and which only exact rules may rewrite.
-
-        After a product or a convolution that bit already depends on the order of a sum, and nothing is lost.
-        """
-        summed: set[Node] = set()
-        for node in self._graph.nodes:
-            is_sum = isinstance(node.op, Dot | Conv) and is_float(node.dtype)
-            is_sum |= isinstance(node.op, ByteKernel) and node.op.epilogue.scale  # It stands for one of floats.
-            if is_sum or any(operand in summed for operand in node.inputs):
-                summed.add(node)
-        return [node for node in before_steps(self._graph) - summed if node.inputs]

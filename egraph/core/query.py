@@ -31,6 +31,10 @@ PRELUDE = (
     "(rule ((NewFixed n)) ((Fixed (Ref n))) :ruleset load)",
     "(relation NewOperand (i64 i64 i64 i64))",
     "(rule ((NewOperand k n i x)) ((Operand k n i (Ref n) (Ref x))) :ruleset load)",
+    # (op, class, an operand's class): the oldest such e-node. Filled only where premises are recorded.
+    "(function Oldest (i64 T T) i64 :merge (min old new))",
+    "(relation NewOldest (i64 i64 i64))",
+    "(rule ((NewOldest op n x)) ((set (Oldest op (Ref n) (Ref x)) n)) :ruleset load)",
     "(relation NewUnion (i64 i64))",
     "(rule ((NewUnion a b)) ((union (Ref a) (Ref b))) :ruleset load)",
 )
@@ -71,10 +75,15 @@ class Column:
 
 
 class Query:
-    """The atoms that match one term, and the columns that report the captures in `wanted`, or all of them."""
+    """The atoms that match one term, and the columns that report the captures in `wanted`, or all of them.
 
-    def __init__(self, term: PatternNode, wanted: Container[str] | None, op_id: Callable[[Op], int]) -> None:
-        self.term = term
+    With `premises`, a row ends with the e-nodes that were matched.
+    """
+
+    def __init__(
+        self, term: PatternNode, wanted: Container[str] | None, op_id: Callable[[Op], int], premises: bool = False
+    ) -> None:
+        self._records, self._premises = premises, list[str]()
         self.atoms: list[str] = []
         self.columns: list[Column] = []
         self.constructors: set[tuple[str, int]] = set()
@@ -84,9 +93,10 @@ class Query:
         root = self._match(term)
         self.atoms.append(f"(= root (Id {root}))")
         self.columns.insert(0, Column("value", "root", "root"))
+        self.cells = [column.variable for column in self.columns] + self._premises * premises
 
     def rule(self, outbox: str, number: int, ruleset: str) -> str:
-        row = " ".join(column.variable for column in self.columns)
+        row = " ".join(self.cells)
         return f'(rule ({" ".join(self.atoms)}) (({outbox} {number} {row})) :ruleset {ruleset} :name "q{number}")'
 
     def _capture(self, role: str, name: str, variable: str) -> bool:
@@ -119,11 +129,15 @@ class Query:
             self.atoms.append(f"(Operand {KIND_CODES[pattern.head]} n{serial} {position} {value} {operand})")
             self.columns.append(Column("operands", pattern.operands_name, f"n{serial}", pattern.op_name))
             self._capture("position", "position", position)
+            self._premises.append(f"n{serial}")
             return value
         function = FUNCTIONS.get(pattern.head) if pattern.head != "convert" else None
         kind = Elementwise.kind if function else OP_TABLE[pattern.head].kind
         op = str(self._op_id(Elementwise(pattern.head))) if function else f"op_{pattern.op_name or serial}"
         self._capture("op", pattern.op_name, op)
+        if self._records:
+            self.atoms.append(f"(= n{serial} (Oldest {op} {value} {operands[0]}))")
+            self._premises.append(f"n{serial}")
         self.constructors.add((kind, len(operands)))
         if function and function.commutative:
             self.atoms.append(f"(Either {op} {' '.join(operands)} {value})")

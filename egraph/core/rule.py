@@ -20,7 +20,7 @@ class Stage(Flag):
     ALGEBRA = auto()
     """What to compute: folded scales, moved slices, recognized composites."""
     SCHEDULE = auto()
-    """How to compute it: layouts, algorithms, merged products."""
+    """How to compute it: layouts, algorithms, merged matmuls."""
     BOTH = ALGEBRA | SCHEDULE
 
 
@@ -45,6 +45,8 @@ class Rule:
 
     Such a rule sees only the stage's input graph: fed its own results it would never stop.
     """
+    packs_weights: bool = False
+    """Whether its results hold a weight in 16 bits where that changes no value, which other rules should not spoil."""
     follow: Callable[[Terms], Sequence[tuple[Node, Node]]] | None = None
     """For a pattern too wide to join in egglog, whose `build` only notes where it may end.
 
@@ -67,8 +69,8 @@ class Rule:
 class Family:
     """Collects the rules of one file. A rule takes its name and its identity from its function."""
 
-    def __init__(self, name: str, stage: Stage = Stage.BOTH) -> None:
-        self.name, self.stage = name, stage
+    def __init__(self, name: str, stage: Stage = Stage.BOTH, *, packs_weights: bool = False) -> None:
+        self.name, self.stage, self._packs_weights = name, stage, packs_weights
         self.rules: list[Rule] = []
 
     def rule(
@@ -82,10 +84,8 @@ class Family:
     ) -> Callable[[Callable[..., Node | Sequence[tuple[Node, Node]] | None]], Rule]:
         def declare(build: Callable[..., Any]) -> Rule:
             name, identity = build.__name__.replace("_", "-"), (inspect.getdoc(build) or "").split("\n")[0]
-            when = stage or self.stage
-            self.rules.append(
-                Rule(name, self.name, identity, patterns, build, exact, when, fires, holds_back, grouped_by)
-            )
+            options = exact, stage or self.stage, fires, holds_back, grouped_by, self._packs_weights
+            self.rules.append(Rule(name, self.name, identity, patterns, build, *options))
             return self.rules[-1]
 
         return declare

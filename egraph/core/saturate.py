@@ -1,4 +1,4 @@
-"""Equality saturation. In each round egglog finds the new matches, the rules answer them, and egglog takes the
+"""Equality saturation. In each iteration egglog finds the new matches, the rules answer them, and egglog takes the
 answers in and restores congruence.
 
 Right sides are built in Python because they need shape algebra over symbolic dims, and fold weights.
@@ -6,19 +6,18 @@ Right sides are built in Python because they need shape algebra over symbolic di
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from egraph.core import query
+from egraph.core.analyses import CONSTANT, FEEDS_ROUNDING, feeding_roundings
 from egraph.core.engine import Engine
 from egraph.core.facts import Facts
-from egraph.core.pattern import PatternNode
 from egraph.core.rule import Rule
 from egraph.core.terms import Equation, Signature, Terms, signature
 from egraph.effort import DEFAULT
-from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node, origin
 
 MAX_GROWTH = 25
@@ -41,15 +40,18 @@ def saturate(
     equal: Iterable[tuple[Node, Node]] = (),
     rounds: int = DEFAULT.rounds,
     dead_ends: Set[Signature] = frozenset(),
+    *,
+    premises: bool = False,
 ) -> Saturated:
     """Saturate a graph, starting from the pairs of values that are known to be `equal`.
 
-    A rule's answer is dropped if it would add one of the `dead_ends`.
+    A rule's answer is dropped if it would add one of the `dead_ends`. With `premises`, which costs time, each
+    equation records the e-nodes that its rule matched.
     """
     with tempfile.TemporaryDirectory(prefix="eaves-") as scratch:
-        run = _Run(Engine(Path(scratch)), graph, rules, dead_ends)
+        run = _Run(Engine(Path(scratch)), graph, rules, dead_ends, premises)
         pairs = list(equal)
-        # Once a constant is merged, its broadcast would pass for the unfolded one, and never count as fixed.
+        # Once a constant is merged, its broadcast would pass for the unfolded one, and never count as constant.
         for _, same in pairs:
             run.terms.add(same, "fold-constants")
         for value, same in pairs:
@@ -58,11 +60,13 @@ def saturate(
 
 
 class _Run:
-    def __init__(self, engine: Engine, graph: Graph, rules: Sequence[Rule], dead_ends: Set[Signature]) -> None:
+    def __init__(
+        self, engine: Engine, graph: Graph, rules: Sequence[Rule], dead_ends: Set[Signature], premises: bool
+    ) -> None:
         self.terms = Terms()
-        self._dead_ends = dead_ends
+        self._dead_ends, self._records_premises = dead_ends, premises
         self._engine = engine
-        self._facts = Facts(graph, packs_weights=any(rule.family == "kernels" for rule in rules))
+        self._facts = Facts(graph, self.terms, packs_weights=any(rule.packs_weights for rule in rules))
         self._node_limit = FREE_NODES + MAX_GROWTH * len(graph.nodes)
         self._loaded = 0
         self._unions: list[tuple[int, int]] = []
@@ -73,9 +77,10 @@ class _Run:
         engine.run([*query.PRELUDE, *query.declare_outbox(query.MERGED, 2), query.REPORT_MERGES])
         for node in graph.nodes:
             self.terms.add(node)
-        self.terms.brittle.update(map(self.terms.add, self._facts.brittle))
+        for node in feeding_roundings(graph):
+            self.terms.learn(FEEDS_ROUNDING, self.terms.add(node), True)
         self._waiting = [
-            (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id))
+            (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id, premises))
             for rule in rules
             for term in rule.terms
         ]
@@ -83,31 +88,25 @@ class _Run:
         self._names: set[str] = set()
         self._followers = [(rule.name, rule.follow) for rule in rules if rule.follow]
 
-    def equate(
-        self,
-        root: Node,
-        value: Node,
-        rule: str,
-        term: PatternNode | None = None,
-        captures: Mapping[str, Any] | None = None,
-    ) -> None:
+    def equate(self, root: Node, value: Node, rule: str, premises: Sequence[int] = ()) -> None:
         if value.type != root.type:
             raise AssertionError(f"rule {rule} turns {root.type} into {value.type}")
         if self._dead_ends and not self._dead_ends.isdisjoint(map(signature, self.terms.unknown(value))):
             return
         known = len(self.terms.enodes)
         pair = self.terms.add(root), self.terms.add(value, rule)
-        if pair[0] in self.terms.brittle:
-            self.terms.brittle.update(range(known, len(self.terms.enodes)))
+        if self.terms.fact(FEEDS_ROUNDING, pair[0]):
+            for number in range(known, len(self.terms.enodes)):
+                self.terms.learn(FEEDS_ROUNDING, number, True)
         if self.terms.union(*pair):
             self._unions.append(pair)
-            self.terms.equations.append(Equation(root, value, rule, known, term, captures or {}))
+            self.terms.equations.append(Equation(root, value, rule, known, tuple(premises)))
 
     def until_done(self, rounds: int) -> str:
         stop_reason = "round limit"
-        for turn in range(rounds):
+        for iteration in range(rounds):
             self._load()
-            self._answer(self._matches(["first", "match"] if turn == 0 else ["match"]))
+            self._answer(self._matches(["first", "match"] if iteration == 0 else ["match"]))
             if self._is_settled():
                 self._follow()
             if self._is_settled():
@@ -135,7 +134,7 @@ class _Run:
         for number, enode in enumerate(self.terms.enodes[self._loaded :], self._loaded):
             kind, arity = enode.node.op.kind, len(enode.children)
             tables["NewNode"].append((number,))
-            if compact_weight(enode.node) is not None:
+            if self.terms.fact(CONSTANT, number):
                 tables["NewFixed"].append((number,))
             if not 0 < arity <= _MAX_ARITY:
                 continue
@@ -144,6 +143,8 @@ class _Run:
                 self._engine.run(query.declare_constructor(kind, arity))
             self._names.update((kind, enode.node.op.name))
             tables[f"New_{query.constructor(kind, arity)}"].append((number, enode.op_id, *enode.children))
+            if self._records_premises:
+                tables["NewOldest"] += [(enode.op_id, number, child) for child in enode.children]
             if kind in self._operand_kinds:
                 code = query.KIND_CODES[kind]
                 tables["NewOperand"] += [(code, number, *operand) for operand in enumerate(enode.children)]
@@ -162,10 +163,10 @@ class _Run:
             if not (each.constructors <= self._declared and each.heads <= self._names):
                 waiting.append((rule, each))
                 continue
-            outbox = f"Match{len(each.columns)}"
+            outbox = f"Match{len(each.cells)}"
             if outbox not in self._outboxes:
                 self._outboxes.add(outbox)
-                self._engine.run(query.declare_outbox(outbox, len(each.columns) + 1))
+                self._engine.run(query.declare_outbox(outbox, len(each.cells) + 1))
             self._engine.run([each.rule(outbox, len(self._queries), "first" if rule.grouped_by else "match")])
             self._queries.append((rule, each))
         self._waiting = waiting
@@ -184,10 +185,10 @@ class _Run:
             captures = self._captures(each.columns, cells)
             key = (number, *captures.values())
             root = captures["root"]
-            if key in self._answered or compact_weight(root) is not None:
+            if key in self._answered or self.terms.fact(CONSTANT, cells[0]):
                 continue
             self._answered.add(key)
-            if not rule.exact and self.terms.add(root) in self.terms.brittle:
+            if not rule.exact and self.terms.fact(FEEDS_ROUNDING, cells[0]):
                 continue
             if rule.grouped_by:
                 groups[rule, captures[rule.grouped_by]].append(captures)
@@ -196,7 +197,7 @@ class _Run:
                 with origin(*root.sources):
                     value = rule.apply(captures)
                 if value is not None:
-                    self.equate(root, value, rule.name, each.term, captures)
+                    self.equate(root, value, rule.name, cells[len(each.columns) :])
         for (rule, _), matches in groups.items():
             with origin(*(source for match in matches for source in match["root"].sources)):
                 for root, value in rule.build(matches):
@@ -204,7 +205,7 @@ class _Run:
 
     def _captures(self, columns: Sequence[query.Column], cells: Sequence[int]) -> dict[str, Any]:
         terms, captures = self.terms, dict[str, Any]()
-        for column, cell in zip(columns, cells, strict=True):
+        for column, cell in zip(columns, cells, strict=False):
             if column.role == "value":
                 captures[column.name] = terms.value(cell)
             elif column.role == "op":

@@ -1,15 +1,17 @@
 """Python's record of the e-graph: the op and the operands of each node that egglog knows by number."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
-from egraph.core.pattern import PatternNode
+from egraph.core.analyses import CONSTANT, EAGER, Analysis
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op
 from tensor_ir.types import Type
 from tensor_ir.walk import post_order
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +32,8 @@ class Equation:
     rule: str
     first_new: int
     """The number of the first e-node that it added, if it added any."""
-    term: PatternNode | None = None
-    captures: Mapping[str, Any] = field(default_factory=dict)
-    """What the rule matched."""
+    premises: tuple[int, ...] = ()
+    """The e-nodes that the rule matched, if saturation was asked to record them."""
 
 
 Signature: TypeAlias = tuple[Op, tuple[tuple[Type, bool], ...]]
@@ -51,13 +52,12 @@ class Terms:
         self.enodes: list[ENode] = []
         self.equations: list[Equation] = []
         """Those that merged two classes, oldest first."""
-        self.brittle: set[int] = set()
-        """The classes that only exact rules may rewrite."""
         self._op_ids: dict[Op, int] = {}
         self._by_structure: dict[tuple[int, tuple[int, ...]], int] = {}
         self._numbers: dict[Node, int] = {}
         self._parents: list[int] = []
-        self._values: list[Node] = []
+        self._facts: dict[Analysis[Any], dict[int, Any]] = defaultdict(dict)
+        self._constants: dict[int, Node | None] = self._facts[CONSTANT]
 
     def op_id(self, op: Op) -> int:
         number = self._op_ids.setdefault(op, len(self.ops))
@@ -83,7 +83,8 @@ class Terms:
                 if number == len(self.enodes):
                     self.enodes.append(ENode(node, *key, rule))
                     self._parents.append(number)
-                    self._values.append(node)
+                    for analysis in EAGER:
+                        self._facts[analysis][number] = analysis.make(node, ())
         return self.find(self._numbers[root])
 
     def find(self, number: int) -> int:
@@ -99,15 +100,32 @@ class Terms:
         if kept == merged:
             return False
         self._parents[merged] = kept
-        if merged in self.brittle:
-            self.brittle.add(kept)
-        if compact_weight(self._values[kept]) is None and compact_weight(self._values[merged]) is not None:
-            self._values[kept] = self._values[merged]
+        for analysis, facts in self._facts.items():
+            if kept in facts and merged in facts:
+                facts[kept] = analysis.merge(facts[kept], facts.pop(merged))
         return True
 
+    def fact(self, analysis: Analysis[T], number: int) -> T:
+        """What an analysis knows of an e-node's class."""
+        facts: dict[int, T] = self._facts[analysis]
+        if (root := self.find(number)) not in facts:
+            # An oldest e-node reads only older classes, so this walk meets no cycle.
+            def operands(value: int) -> list[int]:
+                enode = self.enodes[value]
+                return [self.find(child) for child in enode.children if analysis.reads_operands(enode.node)]
+
+            for value in post_order([root], lambda value: [x for x in operands(value) if x not in facts]):
+                facts[value] = analysis.make(self.enodes[value].node, [facts[x] for x in operands(value)])
+        return facts[root]
+
+    def learn(self, analysis: Analysis[T], number: int, fact: T) -> None:
+        """Merge in a fact about a class that its e-nodes do not show."""
+        self._facts[analysis][self.find(number)] = analysis.merge(self.fact(analysis, number), fact)
+
     def value(self, number: int) -> Node:
-        """The node that stands for a class in rules: a fixed one if it has any, so that what is built on it folds."""
-        return self._values[self.find(number)]
+        """The node that stands for a class in rules: a constant if it has one, so that what is built on it folds."""
+        root = self.find(number)
+        return self._constants[root] or self.enodes[root].node
 
     def classes(self) -> dict[int, list[ENode]]:
         """Each class's distinct e-nodes, oldest first, with classes as their children."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from egraph.core.analyses import FEEDS_ROUNDING
 from egraph.patterns.classes import Classes, View
 from egraph.patterns.fits import Fits, Way, described
 from egraph.patterns.steps import Miss, Step, Trace
@@ -64,7 +65,7 @@ class Outline:
         for value, (enode, *_) in reversed(self._classes.members.items()):
             if self._last.is_op and enode.children and not enode.rule:
                 fit = self._fits.lenient(self._last, value, may_be_later=False)
-                reason = fit.difference or _BRITTLE * (value in self._classes.terms.brittle)
+                reason = fit.difference or _BRITTLE * self._classes.terms.fact(FEEDS_ROUNDING, value)
                 if fit.ops and reason:
                     self._note(len(fit.ops), reason, self._classes.source(value))
         return self._miss

@@ -38,7 +38,7 @@ def _guarded_softmax(s: Sketch, fill: float) -> Node:
 )
 def drop_dead_nan_guard(weights: Node, scores: Node, facts: Facts) -> Node | None:
     """select(is_nan(softmax(x)), 0, softmax(x)) = softmax(x), where x is finite whatever the mask hides"""
-    return weights if facts.magnitudes.is_finite(scores) else None
+    return weights if facts.is_finite(scores) else None
 
 
 _PRODUCT = "(dot:score q k)"

@@ -139,7 +139,7 @@ def gather_scales(scaled: Node, x: Node, scale: Node, y: Node, facts: Facts) -> 
     if scaled is x or not is_moderate(scale):
         return None
     if compact_weight(y) is None:
-        return None if any(map(facts.magnitudes.may_be_masked, (x, y))) else mul(mul(x, y), scale)
+        return None if any(map(facts.may_be_masked, (x, y))) else mul(mul(x, y), scale)
     return mul(x, both) if is_moderate(y) and is_moderate(both := mul(scale, y)) else None
 
 
@@ -154,7 +154,7 @@ def scalar_out_of_dot(
 ) -> Node | None:
     """dot(a, b * c) = dot(a, b) * c, where c is one number"""
     number = uniform(scale)
-    if number is None or not is_moderate(scale) or facts.magnitudes.may_be_masked(x):
+    if number is None or not is_moderate(scale) or facts.may_be_masked(x):
         return None
     return mul(_with_operand(op, operands, position, x), number)
 
@@ -171,7 +171,7 @@ def scalar_into_dot(op: Dot, a: Node, b: Node, scale: Node, facts: Facts) -> Nod
     number = uniform(scale)
     if number is None or not is_moderate(scale) or compact_weight(b) is not None:
         return None
-    return None if abs(number) > 1 and facts.magnitudes.may_be_masked(a) else build.apply(op, mul(a, number), b)
+    return None if abs(number) > 1 and facts.may_be_masked(a) else build.apply(op, mul(a, number), b)
 
 
 @FAMILY.rule(

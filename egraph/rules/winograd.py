@@ -39,7 +39,7 @@ def suits_winograd(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
     if not is_plain(op) or op.groups != 1 or windows != [(WINDOW, 1, 1)] * 2 or not may_reassociate(x):
         return False
     # A mask's huge value would cancel against itself, and spoil the rest of its tile.
-    return is_static(root.shape[1:]) and 0 not in root.shape and not facts.magnitudes.may_be_masked(x)
+    return is_static(root.shape[1:]) and 0 not in root.shape and not facts.may_be_masked(x)
 
 
 def _example(s: Sketch, masked: bool = False) -> Node:

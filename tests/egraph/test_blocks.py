@@ -8,6 +8,7 @@ import pytest
 
 from egraph.core.facts import Facts
 from egraph.core.saturate import saturate
+from egraph.core.terms import Terms
 from egraph.rules import RULES
 from egraph.rules.blocks import slice_blocks
 from tensor_ir import build
@@ -66,7 +67,7 @@ def test_a_slice_crosses_exactly_when_it_takes_the_same_of_each_block(block):
         for start, size, step in spans(count * block):
             root, wanted = build.slice_axis(whole, 0, start, size, step), elements[start::step][:size]
             if root is not whole and size:
-                facts = Facts(Graph((x,), (build.reshape(root, [size, 1]),)))
+                facts = Facts(Graph((x,), (build.reshape(root, [size, 1]),)), Terms())
                 moved = slice_blocks.build(root, root.op, whole, x, facts)
                 assert (moved is not None) == (len(set(wanted // block)) * len(set(wanted % block)) == size)
                 if moved is not None:

@@ -93,7 +93,7 @@ def scalar_into_attention_kernel(
 ) -> Node | None:
     """attention(q * c, k, v) = the kernel with its scores times c, where c is one number"""
     number = uniform(scale)
-    if position > 1 or number is None or not is_moderate(scale) or facts.magnitudes.may_be_masked(x):
+    if position > 1 or number is None or not is_moderate(scale) or facts.may_be_masked(x):
         return None
     # One that is not below 1 could be taken in again for ever, where x holds zeros.
     if not 2**-24 < abs(op.scale * number) < abs(op.scale):

@@ -10,7 +10,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.window import channels_last
 
-FAMILY = Family("kernels", Stage.SCHEDULE)
+FAMILY = Family("kernels", Stage.SCHEDULE, packs_weights=True)
 
 
 def with_channels_last(x: Node, layout: tuple[int, ...], make: Callable[[Node], Node]) -> Node:
