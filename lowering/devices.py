@@ -8,9 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, TypeAlias
 
 import jax
-from jax._src import hardware_utils
-from jax._src.config import jax_platforms
 
+from lowering.jax_internals import hardware_utils, jax_platforms
 from tensor_ir.errors import UnsupportedModelError
 
 Platform: TypeAlias = Literal["cpu", "gpu", "tpu"]

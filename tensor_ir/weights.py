@@ -7,15 +7,12 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensor_ir.ops.base import Op
 from tensor_ir.types import Array, TensorType
 from tensor_ir.walk import post_order
-
-if TYPE_CHECKING:
-    from tensor_ir.ops.base import Op
 
 SMALL_ELEMENTS = 1024
 """Up to this size a weight is held in memory and compared by its content."""

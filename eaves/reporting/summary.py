@@ -13,7 +13,7 @@ from egraph.cost.pricing import Pricing
 from egraph.search import weight_budget
 from tensor_ir.errors import listed
 from tensor_ir.graph import Graph
-from tensor_ir.liveness import peak_bytes
+from tensor_ir.limits import peak_bytes
 
 
 def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> Report:

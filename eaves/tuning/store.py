@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eaves.files import cache_folder, data_folder
 from egraph.cost.profile import Profile, load_profile
-from lowering.processor import cpu_features
+from lowering.kernels.library import cpu_features
 
 
 def device_key() -> str:

@@ -13,8 +13,7 @@ from eaves.verify.values import InputMaker
 from tensor_ir.binding import map_dims, sizes_from_shapes
 from tensor_ir.dims import SymbolicDim, evaluate_dim
 from tensor_ir.graph import Graph
-from tensor_ir.limits import MAX_CHECKED_BYTES
-from tensor_ir.liveness import peak_bytes
+from tensor_ir.limits import MAX_CHECKED_BYTES, peak_bytes
 from tensor_ir.types import BOOL, TensorType, is_float
 
 

@@ -1,13 +1,19 @@
-"""Finding the kernels' library for this processor. It imports no JAX."""
+"""What this processor can do, and the kernels' library for it. It imports no JAX."""
 
 import ctypes
 import os
 from dataclasses import dataclass
 from functools import cache
 
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
 from lowering.kernels.build import INSTRUCTION_SETS
-from lowering.processor import cpu_features
 from tensor_ir.errors import InvalidOptionError
+
+
+def cpu_features() -> str:
+    return " ".join(sorted(name for name, present in __cpu_features__.items() if present))
+
 
 _SETTING = "EAVES_KERNELS"
 

@@ -9,7 +9,7 @@ from jax.stages import Compiled
 
 from lowering.devices import ON_CPU, CompileSettings, compiler_version, device
 from lowering.kernels.ffi import kernel_target
-from lowering.processor import cpu_features
+from lowering.kernels.library import cpu_features
 from lowering.to_jax.compile import argument_types
 from tensor_ir.graph import Graph
 

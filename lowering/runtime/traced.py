@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.export._export import call_exported_p
 from jax.interpreters import batching
 
 from lowering.devices import CompileSettings
+from lowering.jax_internals import call_exported_p
 from lowering.to_jax.export import export_graph
 from lowering.to_jax.trace import draws_random
 from tensor_ir.binding import bind_graph, sizes_from_shapes

@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
-from jax._src.lax.linalg import initialize_lapack
 from jaxlib import xla_client
 
+from lowering.jax_internals import STABLE_CUSTOM_CALLS, initialize_lapack
 from lowering.stablehlo.lapack import check_buffers
 from lowering.stablehlo.modules import nested_ops
 from tensor_ir.errors import UnsupportedModelError
@@ -19,7 +18,7 @@ _CARRY_KERNELS = frozenset({"tpu_custom_call", "mosaic_gpu_v2"})
 """Stable, but each holds the code that it runs."""
 _SPELL_OPS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk"})
 """Older JAX wrote these ops as custom calls when it serialized a module, after its own check."""
-_STABLE = frozenset(_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE) - _CARRY_KERNELS | _SPELL_OPS
+_STABLE = frozenset(STABLE_CUSTOM_CALLS) - _CARRY_KERNELS | _SPELL_OPS
 
 _PLATFORMS = {
     "cpu": re.compile(r"lapack_"),

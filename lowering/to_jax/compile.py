@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src.config import traceback_in_locations_limit, use_simplified_jaxpr_constants
 from jax.stages import Compiled, Lowered
 
 from lowering.devices import ON_CPU, CompileSettings, Platform, attached_kind, device
+from lowering.jax_internals import traceback_in_locations_limit, use_simplified_jaxpr_constants
 from lowering.kernels.ffi import kernels_are_loaded
 from lowering.to_jax.device_trace import DeviceTracer
 from lowering.to_jax.trace import Tracer, argument_weights, draws_random, tracing_modes

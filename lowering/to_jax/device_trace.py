@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention  # That of jax.nn takes only one layout.
 
 from lowering.devices import ON_CPU, CompileSettings
+from lowering.jax_internals import dot_product_attention
 from lowering.kernels.calls import kernel_call
 from lowering.kernels.ffi import call_kernel
 from lowering.to_jax.trace import Tracer

@@ -12,7 +12,6 @@ from jax import lax
 
 from lowering.to_jax.call import lower_call
 from lowering.to_jax.primitives import LOWERINGS
-from lowering.to_jax.rounding import shielded_nodes
 from tensor_ir.binding import map_dims
 from tensor_ir.dims import evaluate_dim
 from tensor_ir.graph import Graph, Node
@@ -20,8 +19,11 @@ from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import If, Store, While
+from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import ConstantOp, Random
-from tensor_ir.types import TensorType
+from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
+from tensor_ir.steps import before_steps
+from tensor_ir.types import TensorType, is_float
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
 T = TypeVar("T")
@@ -136,3 +138,36 @@ def map_leading_axes(body: Callable[[list[jax.Array]], jax.Array], operands: Seq
 
     blocks = lax.map(one, jnp.arange(math.prod(outer)))
     return blocks.reshape(*outer, *blocks.shape[1 + count :])
+
+
+def _function(node: Node) -> str | None:
+    return node.op.function if isinstance(node.op, Elementwise) else None
+
+
+def _narrows(node: Node) -> bool:
+    if _function(node) != "convert" or not is_float(node.dtype):
+        return False
+    return is_float(node.inputs[0].dtype) and node.dtype.itemsize < node.inputs[0].dtype.itemsize
+
+
+def _before_moves(node: Node) -> Node:
+    while isinstance(node.op, Broadcast | Reshape | Transpose):
+        node = node.inputs[0]
+    return node
+
+
+def shielded_nodes(graph: Graph) -> set[Node]:
+    """The nodes whose last operand must be hidden from XLA's simplifier.
+
+    It multiplies by a divisor's reciprocal, so that floor(41 / 41) is 0, and it drops a cast to a narrower float
+    that is followed by a cast back.
+    """
+    shielded: set[Node] = set()
+    before_a_step = before_steps(graph)
+    for node in graph.nodes:
+        function = _function(node)
+        if function == "div" and node in before_a_step and is_float(node.dtype):
+            shielded.add(node)
+        if function == "convert" and _narrows(_before_moves(node.inputs[0])):
+            shielded.add(node)
+    return shielded

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from tensor_ir.errors import TypeRuleError
 from tensor_ir.types import Array, TensorType, Type
 
-if TYPE_CHECKING:
-    from tensor_ir.graph import Graph
+Region: TypeAlias = Any
+"""A `Graph`, which cannot be imported here: graphs are built from ops."""
 
 OP_TABLE: dict[str, type[Op]] = {}
 
@@ -53,10 +53,10 @@ class Op:
         return True
 
     @property
-    def regions(self) -> tuple[Graph, ...]:
+    def regions(self) -> tuple[Region, ...]:
         return ()
 
-    def with_regions(self, regions: Sequence[Graph]) -> Self:
+    def with_regions(self, regions: Sequence[Region]) -> Self:
         return self
 
     def infer(self, *operands: Any) -> Type:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from jax._src.export import serialization
-from jax._src.export import serialization_generated as schema
 from jax.export import Exported
+
+from lowering.jax_internals import deserialize_exported, export_schema
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class _FlatTree:
     leaves: int | None = None
 
     def Kind(self) -> int:
-        return int(schema.PyTreeDefKind.leaf if self.leaves is None else schema.PyTreeDefKind.tuple)
+        return int(export_schema.PyTreeDefKind.leaf if self.leaves is None else export_schema.PyTreeDefKind.tuple)
 
     def ChildrenLength(self) -> int:
         return self.leaves or 0
@@ -23,7 +23,7 @@ class _FlatTree:
         return _FlatTree()
 
 
-class _FlatExport(schema.Exported):
+class _FlatExport(export_schema.Exported):
     def InTree(self) -> _FlatTree:
         return _FlatTree(self.InAvalsIdxsLength() or self.InAvalsLength())  # type: ignore[no-untyped-call]
 
@@ -35,4 +35,4 @@ def deserialize(data: bytes) -> Exported:
     """Everything but `in_tree` and `out_tree` is as `jax.export.deserialize` gives it."""
     table = _FlatExport()
     table.Init(data, int.from_bytes(data[:4], "little"))  # type: ignore[no-untyped-call]
-    return serialization._deserialize_exported(table)
+    return deserialize_exported(table)

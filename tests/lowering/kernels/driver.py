@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from lowering.kernels import build
-from lowering.processor import cpu_features
+from lowering.kernels.library import cpu_features
 from tests.programs import need
 
 XLA_TYPES = {"bool": 1, "int8": 2, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}

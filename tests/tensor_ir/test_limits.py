@@ -2,7 +2,7 @@ import pytest
 
 from tensor_ir import build
 from tensor_ir.graph import Graph
-from tensor_ir.liveness import peak_bytes
+from tensor_ir.limits import peak_bytes
 from tensor_ir.types import FLOAT32, TensorType
 
 
