@@ -7,8 +7,7 @@ from pathlib import Path
 from eaves.bundle.archive import open_bundle
 from eaves.report import Description, Record
 from eaves.targets import TARGETS
-from tensor_ir.ops.control import GetTupleElement, Store
-from tensor_ir.ops.leaves import ConstantOp, Parameter
+from tensor_ir.ops.base import Trait
 
 
 class RuleInfo(Record):
@@ -51,9 +50,6 @@ def targets() -> list[TargetInfo]:
     ]
 
 
-_NOT_COUNTED = (ConstantOp, Parameter, GetTupleElement, Store)
-
-
 def describe(path: str | PathLike[str]) -> Description:
     path = Path(path)
     if path.suffix.lower() == ".eaves":
@@ -66,7 +62,7 @@ def describe(path: str | PathLike[str]) -> Description:
 def _bundle(path: Path) -> Description:
     with open_bundle(path) as bundle:
         graph, manifest = bundle.graph(), bundle.manifest
-    ops = Counter(node.op.name for node in graph.all_nodes() if not isinstance(node.op, _NOT_COUNTED))
+    ops = Counter(node.op.name for node in graph.all_nodes() if not node.op.has(Trait.FREE))
     native = manifest.executable
     return Description(
         format="eaves",

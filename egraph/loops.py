@@ -6,17 +6,16 @@ from tensor_ir import build
 from tensor_ir.binding import symbols_in
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.control import RegionOp
-from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.movement import Broadcast
+from tensor_ir.types import is_integer
 
 
 def _can_move(node: Node, known_symbols: set[str]) -> bool:
     """A loop may run no turn at all, so what could fail stays inside."""
     op = node.op
-    may_fail = isinstance(op, Gather | GatherElements | GatherNd | Scatter) or (
-        op.name in ("div", "rem", "mod") and node.dtype.kind in "iu"
-    )
+    may_fail = op.has(Trait.MAY_FAIL) and any(is_integer(operand.dtype) for operand in node.inputs)
     return op.foldable and not may_fail and symbols_in((op, node.type)) <= known_symbols
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.foreign import Foreign
-from tensor_ir.ops.leaves import ConstantOp, Parameter, Random
-from tensor_ir.ops.reduction import ArgReduce, ArgSort, TopK
+from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorType, TupleType, is_float, is_integer
 
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
@@ -80,12 +79,9 @@ def _draws(node: Node) -> bool:
     if isinstance(node.op, Opaque):
         may_train = node.op.label == "Dropout" and len(node.inputs) == 3
         return may_train or node.op.label.startswith(_RANDOM_ONNX_OPS)
-    return isinstance(node.op, Random)
+    return node.op.has(Trait.RANDOM)
 
 
 def _decides(node: Node) -> bool:
-    if isinstance(node.op, Elementwise) and node.op.function in ("floor", "ceil", "round", "sign"):
-        return True
-    discrete = not all(map(is_float, _dtypes(node)))
-    may_compare = isinstance(node.op, Elementwise | ArgReduce | ArgSort | TopK | Opaque | Foreign)
-    return discrete and may_compare and _reads_floats(node)
+    discrete = node.op.has(Trait.ROUNDS) or not all(map(is_float, _dtypes(node)))
+    return node.op.has(Trait.DECIDES) and discrete and _reads_floats(node)

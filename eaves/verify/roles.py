@@ -8,13 +8,12 @@ import numpy as np
 from tensor_ir.dims import Dim
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.control import RegionOp
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.indexing import Gather, GatherElements, GatherNd, Scatter
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.types import BOOL, Array, is_float, is_integer
 
-_MOVES = (Transpose, Reshape, Broadcast, Slice, Concat, Pad)
 _PENALTY = 1000
 """A factor this large turns `1 - mask` into a bias that hides the padding."""
 
@@ -62,7 +61,7 @@ def _operand_roles(node: Node, role: Role) -> list[tuple[Node, Role]]:
             # A region's parameters line up with the op's last operands.
             aligned = (zip(operands[::-1], input_roles(body)[::-1], strict=False) for body in op.bodies)
             return [pair for pairs in aligned for pair in pairs]
-    return [(operand, role) for operand in operands] if isinstance(op, _MOVES) else []
+    return [(operand, role) for operand in operands] if op.has(Trait.MOVES) else []
 
 
 def _elementwise_roles(op: Elementwise, node: Node, role: Role) -> list[tuple[Node, Role]]:

@@ -12,15 +12,15 @@ from egraph.cost.estimate import estimate
 from egraph.cost.model import STORED, Offer, Operand
 from egraph.cost.roofline import FUSED
 from tensor_ir.ops.attention import Attention
-from tensor_ir.ops.base import Op
+from tensor_ir.ops.base import Op, Trait
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import Composite, OverAxes, RmsNorm
-from tensor_ir.ops.control import GetTupleElement, RegionOp, Store
+from tensor_ir.ops.control import RegionOp
 from tensor_ir.ops.conv_forms import Patches
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.fused_attention import FusedAttention
-from tensor_ir.ops.leaves import ConstantOp, Iota, Parameter
+from tensor_ir.ops.leaves import Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import TensorType, Type
@@ -43,7 +43,7 @@ class Accelerator:
 
     def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         stored, fused = (STORED,) * len(operands), (FUSED,) * len(operands)
-        if isinstance(op, Parameter | ConstantOp | GetTupleElement | Store):
+        if op.has(Trait.FREE):
             return [Offer(STORED, stored, 0)]
         if isinstance(op, RegionOp) or not isinstance(result, TensorType):
             return [Offer(STORED, stored, self._launch)]

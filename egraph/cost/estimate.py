@@ -13,9 +13,8 @@ from egraph.cost.model import STORED, CostModel, Offer
 from egraph.cost.pricing import Pricing
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.call import NamedCall, open_graphs
-from tensor_ir.ops.control import GetTupleElement, Store
-from tensor_ir.ops.leaves import ConstantOp, Parameter
 from tensor_ir.ops.movement import Broadcast, Reshape
 from tensor_ir.types import TensorType
 
@@ -38,7 +37,7 @@ def estimate(graph: Graph, costs: CostModel, sample_sizes: Mapping[str, int] = M
     """Each region counts once, as if every loop ran one turn."""
     pricing = Pricing(costs, sample_sizes)
     nodes = [node for each in open_graphs(graph) for node in each.nodes]
-    nodes = [node for node in nodes if not isinstance(node.op, Parameter | ConstantOp | GetTupleElement | Store)]
+    nodes = [node for node in nodes if not node.op.has(Trait.FREE)]
     offers = list(_all_offers(graph, pricing))
     seconds, moved = sum(offer.seconds for offer in offers), sum(offer.moved_bytes for offer in offers)
     ops = dict(Counter(node.op.name for node in nodes).most_common())

@@ -7,23 +7,24 @@ arithmetic. The loads and the store around a loop pay for its bytes and its laun
 from collections.abc import Sequence
 from dataclasses import replace
 
+from egraph.cost.estimate import estimate
 from egraph.cost.model import STORED, Offer, Operand
 from egraph.cost.own_kernels import OwnKernels
 from egraph.cost.profile import Profile
 from egraph.cost.xla_library import XlaLibrary
 from tensor_ir.dims import static
 from tensor_ir.ops.attention import Attention
-from tensor_ir.ops.base import Op
+from tensor_ir.ops.base import Op, Trait
 from tensor_ir.ops.byte_dot import ByteDot
-from tensor_ir.ops.composite import OverAxes, RmsNorm
-from tensor_ir.ops.control import Cell, GetTupleElement, RegionOp, Store, While
+from tensor_ir.ops.composite import Composite, OverAxes, RmsNorm
+from tensor_ir.ops.control import Cell, RegionOp, While
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.kernels.rows import PlainKernel
-from tensor_ir.ops.leaves import ConstantOp, Iota, Parameter
+from tensor_ir.ops.leaves import Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv, Pool
@@ -64,7 +65,7 @@ class Roofline:
     def _computed(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         stored, fused = (STORED,) * len(operands), (FUSED,) * len(operands)
         speeds, moving = self._profile.bytes_per_second, self._xla.moving
-        if isinstance(op, Parameter | ConstantOp | GetTupleElement | Store):
+        if op.has(Trait.FREE):
             return [Offer(STORED, stored, 0)]
         if isinstance(op, While) and op.cell and isinstance(result, TupleType):
             return [Offer(STORED, stored, self._recurring(op.cell, result.items[-1]))]
@@ -133,15 +134,12 @@ class Roofline:
                 return [Offer(STORED, stored, self._xla.conv(op, result, *types), moved)]
             case Attention():
                 return [Offer(STORED, stored, self._xla.attention(op, *types[:3]), moved)]
+            case Composite():
+                expansion = estimate(op.body(*types), self)
+                return [Offer(STORED, stored, expansion.seconds, expansion.bytes)]
         peak = self._peak.pool if isinstance(op, Pool) else self._peak.reduce
-        return [
-            Offer(
-                STORED,
-                stored,
-                launch + max(op.flops(result, *types) / peak, moving(read) + moving(result.nbytes)),
-                moved,
-            )
-        ]
+        seconds = max(op.flops(result, *types) / peak, moving(read) + moving(result.nbytes))
+        return [Offer(STORED, stored, launch + seconds, moved)]
 
     def _recurring(self, cell: Cell, history: Type) -> float:
         """A loop's regions are priced for one step. Here the number of steps is known, and a kernel competes."""

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from egraph.core.rule import Family, Stage
-from egraph.rules.shapes import inverse, permute
+from egraph.rules.shapes import inverse
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import product
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
 

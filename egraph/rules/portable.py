@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from egraph.core.rule import Family, Stage
-from egraph.rules.shapes import permute, reshape_groups
+from egraph.rules.shapes import reshape_groups
 from tensor_ir import build
 from tensor_ir.build import slice_axis, transpose
 from tensor_ir.dims import exact_quotient, is_static, product
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Slice, Transpose
 

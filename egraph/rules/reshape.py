@@ -9,20 +9,13 @@ from dataclasses import replace
 
 from egraph.core.facts import Facts
 from egraph.core.rule import Family, Stage
-from egraph.rules.shapes import (
-    is_plain_broadcast,
-    is_run,
-    kept_axes,
-    permute,
-    reshape_groups,
-    reshaped_broadcast,
-    wide_axes,
-)
+from egraph.rules.shapes import is_plain_broadcast, is_run, kept_axes, reshape_groups, reshaped_broadcast, wide_axes
 from tensor_ir import build
 from tensor_ir.build import broadcast, reshape, transpose
 from tensor_ir.dims import Shape
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.composite import OverAxes, Softmax
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.movement import Broadcast, Transpose, moves_only_units

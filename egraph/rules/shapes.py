@@ -1,28 +1,13 @@
 """Shape algebra that several rule families share."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
-from typing import TypeVar
 
 from tensor_ir import build
 from tensor_ir.dims import Dim, Shape, exact_quotient
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import Op
-from tensor_ir.ops.composite import OverAxes
-from tensor_ir.ops.control import Opaque
-from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.kernels.integer import QuantizedSumKernel, QuantizeKernel
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Slice
-from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce
-from tensor_ir.ops.window import Pool
 
-T = TypeVar("T")
 Group = tuple[list[int], list[int]]
-
-
-def permute(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
-    return tuple([items[axis] for axis in perm])
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:
@@ -85,28 +70,3 @@ def reshaped_broadcast(x: Node, stretched: Shape, shape: Shape) -> Node | None:
             for axis in new:
                 compact[axis] = shape[axis]
     return build.broadcast(build.reshape(x, compact), shape)
-
-
-def transposed_op(op: Op, operands: Sequence[Node], perm: Sequence[int]) -> Node:
-    """transpose(op(*operands), perm), computed on operands that already are transposed by perm."""
-    moved = inverse(perm)
-    match op:
-        case Elementwise() | Opaque(pointwise=True):
-            pass
-        case Reduce() | OverAxes():
-            op = replace(op, axes=tuple(sorted(moved[axis] for axis in op.axes)))
-        case Concat() | ArgReduce() | Cumulative():
-            op = replace(op, axis=moved[op.axis])
-        case Broadcast():
-            op = Broadcast(permute(op.shape, perm))
-        case Slice():
-            op = Slice(permute(op.starts, perm), permute(op.sizes, perm), permute(op.steps, perm))
-        case Pad():
-            op = Pad(permute(op.low, perm), permute(op.high, perm))
-        case Pool():
-            op = Pool(op.reducer, permute(op.sweeps, perm))
-        case QuantizeKernel() | QuantizedSumKernel():
-            return Node(op, operands)
-        case _:
-            raise NotImplementedError(f"no transposed form of {op.name}")
-    return build.apply(op, *operands)

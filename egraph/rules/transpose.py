@@ -6,23 +6,25 @@ from dataclasses import replace
 from egraph.core.rule import Family, Stage
 from egraph.core.sketch import Sketch
 from egraph.cost.dot_layout import natural_order, operand_is_direct, result_is_direct
-from egraph.rules.shapes import inverse, permute, transposed_op
+from egraph.rules.shapes import inverse
 from tensor_ir import build
 from tensor_ir.build import transpose
 from tensor_ir.dims import Shape
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import Op
+from tensor_ir.ops.base import Op, permute
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.movement import Transpose, moves_only_units
+from tensor_ir.ops.table import OP_TABLE
 from tensor_ir.ops.window import Conv, Sweep, channels_first, channels_last
 from tensor_ir.types import INT32
 
 FAMILY = Family("transpose", Stage.SCHEDULE)
-_AXIS_BLIND = "elementwise|slice|concat|pad|reduce|arg_reduce|cumulative|pool|softmax|layer_norm|rms_norm|opaque"
-_AXIS_BLIND += "|quantize_kernel|quantized_sum_kernel"
+_TRANSPOSABLE = sorted(kind for kind, op in OP_TABLE.items() if op.transposed is not Op.transposed)
+_SINKS_THROUGH = "|".join(kind for kind in _TRANSPOSABLE if kind != "broadcast")
+"""Below a broadcast a transpose would have more elements to move."""
 
 
 def _transposed(operands: Sequence[Node], perm: Sequence[int]) -> list[Node]:
@@ -47,7 +49,7 @@ def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
 
 
 @FAMILY.rule(
-    f"({_AXIS_BLIND}:op *operands (transpose:move x))",
+    f"({_SINKS_THROUGH}:op *operands (transpose:move x))",
     exact=True,
     fires=lambda s: build.reduce("max", build.sub(s.x("b c a"), transpose(s.x("a b c"), (1, 2, 0))), [0]),
 )
@@ -75,11 +77,11 @@ def _sunk(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: N
     back = inverse(move.perm)
     moved = _transposed(operands, back)
     moved[position] = x
-    return transpose(transposed_op(op, moved, back), move.perm)
+    return transpose(build.apply(op.transposed(back), *moved), move.perm)
 
 
 @FAMILY.rule(
-    f"(transpose:move ({_AXIS_BLIND}|broadcast:op *operands))",
+    f"(transpose:move ({'|'.join(_TRANSPOSABLE)}:op *operands))",
     exact=True,
     fires=lambda s: transpose(
         build.pad(build.concat([s.x("a b c"), s.x("a d c")], 1), (1, 0, 2), (0, 3, 0)), (1, 2, 0)
@@ -89,7 +91,7 @@ def hoist_transpose(root: Node, move: Transpose, op: Op, operands: Sequence[Node
     """transpose(f(x, y), p) = f'(transpose(x, p), transpose(y, p))"""
     if not _may_pass(op, move, permute(root.shape, inverse(move.perm))):
         return None
-    return transposed_op(op, _transposed(operands, move.perm), move.perm)
+    return build.apply(op.transposed(move.perm), *_transposed(operands, move.perm))
 
 
 def _gathered(s: Sketch, indices: str) -> Node:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from enum import Flag, auto
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensor_ir.errors import TypeRuleError
 from tensor_ir.types import Array, TensorType, Type
+
+T = TypeVar("T")
 
 Region: TypeAlias = Any
 """A `Graph`, which cannot be imported here: graphs are built from ops."""
@@ -28,12 +31,45 @@ def require_axes(axes: Sequence[int], x: TensorType) -> None:
     require(valid, "axes {} are not distinct, ascending axes of {}", axes, x)
 
 
+def permute(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
+    return tuple([items[axis] for axis in perm])
+
+
+class Trait(Flag):
+    """What passes may assume of an op. One with none is computed as it stands, and no analysis looks through it."""
+
+    NONE = 0
+    FREE = auto()
+    """Nothing runs for it, so it is neither counted nor priced."""
+    PLAIN = auto()
+    """Plain arithmetic or a move: where its operands are exact, say whole numbers, so is its result as a rule."""
+    NEVER_GROWS = auto()
+    """No element of its result is larger in magnitude than the largest of its float operands."""
+    ROUNDS = auto()
+    """It rounds or compares, so that the last bit of an operand can change its result by a whole step."""
+    DECIDES = auto()
+    """On floats it may make a discrete choice, which another order of the sums before it can flip."""
+    MAY_FAIL = auto()
+    """Some integer operands are an error to some runtimes: an index out of range, a zero divisor."""
+    RANDOM = auto()
+    """It gives other values on every run."""
+    _MOVES = auto()
+    MOVES = _MOVES | PLAIN | NEVER_GROWS
+    """It only puts its operands' elements in places that are known ahead of time."""
+    _FORWARDS = auto()
+    FORWARDS = _FORWARDS | FREE | PLAIN
+    """Its result is its operand, or one item of it, unchanged."""
+
+
 @dataclass(frozen=True)
 class Op:
     kind: ClassVar[str]
     """Its name in rule patterns and in bundles, which never changes."""
     arity: ClassVar[int | None] = 1
     """The number of operands, or None where it varies."""
+    traits: ClassVar[Trait] = Trait.NONE
+    foldable: ClassVar[bool] = True
+    """Whether constant operands give a constant that `evaluate` can compute."""
 
     def __init_subclass__(cls, kind: str | None) -> None:
         """A base class of ops has no `kind`."""
@@ -47,10 +83,8 @@ class Op:
         """What reports call this op."""
         return self.kind
 
-    @property
-    def foldable(self) -> bool:
-        """Whether constant operands give a constant that `evaluate` can compute."""
-        return True
+    def has(self, trait: Trait) -> bool:
+        return trait in self.traits
 
     @property
     def regions(self) -> tuple[Region, ...]:
@@ -58,6 +92,13 @@ class Op:
 
     def with_regions(self, regions: Sequence[Region]) -> Self:
         return self
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        """The same op for operands and a result that are all transposed by `perm`.
+
+        Transposes move through every op that defines this. A scalar operand is left as it is.
+        """
+        raise NotImplementedError
 
     def infer(self, *operands: Any) -> Type:
         """The type rule. Raises `TypeRuleError` where the operands do not fit."""

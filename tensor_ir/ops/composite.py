@@ -1,6 +1,7 @@
 """Ops defined by their expansion, so that a rule can look inside and a writer can emit them whole."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensor_ir import build
@@ -36,6 +37,9 @@ class OverAxes(Composite, kind=None):
     """Rescales its operand by statistics over `axes`, which narrow floats take in float32."""
 
     axes: tuple[int, ...]
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return replace(self, axes=tuple(sorted(map(perm.index, self.axes))))
 
     def infer(self, x: TensorType) -> Type:
         require_axes(self.axes, x)

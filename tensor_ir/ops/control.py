@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tensor_ir.graph import Graph
-from tensor_ir.ops.base import Op, require
+from tensor_ir.ops.base import Op, Trait, require
 from tensor_ir.types import BOOL, Array, TensorType, TupleType, Type
 from tensor_ir.weights import Weight
 
@@ -24,6 +24,7 @@ def _types(nodes: Sequence[Any]) -> tuple[Type, ...]:
 class GetTupleElement(Op, kind="result"):
     """One of an op's several results."""
 
+    traits = Trait.FORWARDS
     index: int
 
     def infer(self, results: TupleType) -> Type:
@@ -37,6 +38,8 @@ class GetTupleElement(Op, kind="result"):
 class Store(Op, kind="store"):
     """The operand, written to memory: the compiler may not fuse its producer into its consumers."""
 
+    traits = Trait.FORWARDS
+
     def infer(self, x: TensorType) -> Type:
         return x
 
@@ -47,12 +50,9 @@ class Store(Op, kind="store"):
 @dataclass(frozen=True, kw_only=True)
 class RegionOp(Op, kind=None):
     arity = None
+    foldable = False
     bodies: tuple[Graph, ...] = ()
     captures: int = 0
-
-    @property
-    def foldable(self) -> bool:
-        return False
 
     @property
     def repeats(self) -> bool:
@@ -120,6 +120,7 @@ class Opaque(RegionOp, kind="opaque"):
     `pointwise` promises one operand and a result of its shape, each element computed from its own alone.
     """
 
+    traits = Trait.DECIDES
     label: str
     payload: bytes
     type: Type
@@ -134,6 +135,9 @@ class Opaque(RegionOp, kind="opaque"):
     @property
     def repeats(self) -> bool:
         return self.loops
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return self  # Only one that is `pointwise` is asked.
 
     def infer(self, *operands: Any) -> Type:
         if self.pointwise and isinstance(self.type, TensorType):

@@ -1,13 +1,13 @@
 """Functions applied element by element to operands of one shape."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensor_ir.ops.base import Op, require
+from tensor_ir.ops.base import Op, Trait, require
 from tensor_ir.types import BOOL, Array, DType, TensorType, Type, is_float, widened
 
 
@@ -17,6 +17,7 @@ class Function:
     evaluate: Callable[..., Any]
     flops: int = 1
     """Roughly the vector instructions that one element takes."""
+    traits: Trait = Trait.NONE
     predicate: bool = False
     commutative: bool = False
 
@@ -41,15 +42,18 @@ def _gelu_tanh(x: Array) -> Any:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+_KEEPS_SIZE = Trait.PLAIN | Trait.NEVER_GROWS
+_ROUNDS = Trait.ROUNDS | Trait.DECIDES
+
 FUNCTIONS: dict[str, Function] = {
-    "neg": Function(1, np.negative),
-    "abs": Function(1, np.abs),
-    "sign": Function(1, np.sign, 2),
-    "floor": Function(1, np.floor),
-    "ceil": Function(1, np.ceil),
-    "round": Function(1, np.rint),  # Halves go to the even neighbour.
+    "neg": Function(1, np.negative, traits=_KEEPS_SIZE),
+    "abs": Function(1, np.abs, traits=_KEEPS_SIZE),
+    "sign": Function(1, np.sign, 2, traits=_ROUNDS),
+    "floor": Function(1, np.floor, traits=_ROUNDS),
+    "ceil": Function(1, np.ceil, traits=_ROUNDS),
+    "round": Function(1, np.rint, traits=_ROUNDS),  # Halves go to the even neighbour.
     "not": Function(1, np.invert),  # Bitwise on integers, like "and", "or" and "xor".
-    "relu": Function(1, lambda x: np.maximum(x, 0)),
+    "relu": Function(1, lambda x: np.maximum(x, 0), traits=_KEEPS_SIZE),
     "reciprocal": Function(1, lambda x: 1 / x, 6),
     "sqrt": Function(1, np.sqrt, 6),
     "rsqrt": Function(1, lambda x: 1 / np.sqrt(x), 6),
@@ -57,39 +61,40 @@ FUNCTIONS: dict[str, Function] = {
     "expm1": Function(1, np.expm1, 30),
     "log": Function(1, np.log, 24),
     "log1p": Function(1, np.log1p, 30),
-    "tanh": Function(1, np.tanh, 16),
+    "tanh": Function(1, np.tanh, 16, traits=Trait.NEVER_GROWS),
     "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), 22),
     "erf": Function(1, _erf, 20),
     "gelu": Function(1, lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))), 22),
     "gelu_tanh": Function(1, _gelu_tanh, 22),
+    "sin": Function(1, np.sin, 80, traits=Trait.NEVER_GROWS),
     **{
         name: Function(1, getattr(np, name), 80)
-        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+        for name in ("cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
     },
     "zero_if_nan": Function(1, lambda x: np.where(np.isnan(x), 0, x), 2),
-    "is_nan": Function(1, np.isnan, predicate=True),
-    "add": Function(2, np.add, commutative=True),
-    "sub": Function(2, np.subtract),
-    "mul": Function(2, np.multiply, commutative=True),
-    "div": Function(2, _divide, 6),  # Integers truncate toward zero.
-    "rem": Function(2, np.fmod, 40),  # The dividend's sign.
-    "mod": Function(2, np.mod, 40),  # The divisor's sign.
+    "is_nan": Function(1, np.isnan, traits=Trait.DECIDES, predicate=True),
+    "add": Function(2, np.add, traits=Trait.PLAIN, commutative=True),
+    "sub": Function(2, np.subtract, traits=Trait.PLAIN),
+    "mul": Function(2, np.multiply, traits=Trait.PLAIN, commutative=True),
+    "div": Function(2, _divide, 6, traits=Trait.PLAIN | Trait.MAY_FAIL),  # Integers truncate toward zero.
+    "rem": Function(2, np.fmod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The dividend's sign.
+    "mod": Function(2, np.mod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The divisor's sign.
     "pow": Function(2, _power, 80),
-    "max": Function(2, np.maximum, commutative=True),
-    "min": Function(2, np.minimum, commutative=True),
+    "max": Function(2, np.maximum, traits=_KEEPS_SIZE, commutative=True),
+    "min": Function(2, np.minimum, traits=_KEEPS_SIZE, commutative=True),
     "and": Function(2, np.bitwise_and, commutative=True),
     "or": Function(2, np.bitwise_or, commutative=True),
     "xor": Function(2, np.bitwise_xor, commutative=True),
     "shift_left": Function(2, np.left_shift),
     "shift_right": Function(2, np.right_shift),
-    "eq": Function(2, np.equal, predicate=True, commutative=True),
-    "lt": Function(2, np.less, predicate=True),
-    "le": Function(2, np.less_equal, predicate=True),
-    "gt": Function(2, np.greater, predicate=True),
-    "ge": Function(2, np.greater_equal, predicate=True),
-    "select": Function(3, np.where),
-    "clamp": Function(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), 2),
-    "convert": Function(1, lambda x: x),
+    "eq": Function(2, np.equal, traits=_ROUNDS, predicate=True, commutative=True),
+    "lt": Function(2, np.less, traits=_ROUNDS, predicate=True),
+    "le": Function(2, np.less_equal, traits=_ROUNDS, predicate=True),
+    "gt": Function(2, np.greater, traits=_ROUNDS, predicate=True),
+    "ge": Function(2, np.greater_equal, traits=_ROUNDS, predicate=True),
+    "select": Function(3, np.where, traits=_KEEPS_SIZE),
+    "clamp": Function(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, traits=_KEEPS_SIZE),
+    "convert": Function(1, lambda x: x, traits=_KEEPS_SIZE),
 }
 
 
@@ -104,6 +109,13 @@ class Elementwise(Op, kind="elementwise"):
     @property
     def name(self) -> str:
         return self.function
+
+    def has(self, trait: Trait) -> bool:
+        truncates = self.to is not None and not is_float(self.to)
+        return trait in FUNCTIONS[self.function].traits | (_ROUNDS if truncates else Trait.NONE)
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return self
 
     def infer(self, *operands: TensorType) -> Type:
         function = FUNCTIONS[self.function]

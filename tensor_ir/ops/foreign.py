@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensor_ir.ops.base import Op, require
+from tensor_ir.ops.base import Op, Trait, require
 from tensor_ir.types import TensorType, TupleType, Type
 
 
@@ -15,6 +15,8 @@ class Foreign(Op, kind="foreign"):
     """
 
     arity = None
+    traits = Trait.DECIDES
+    foldable = False
     label: str
     module: bytes
     operands: tuple[TensorType, ...]
@@ -28,10 +30,6 @@ class Foreign(Op, kind="foreign"):
     def results(self) -> list[TensorType]:
         items = self.type.items if isinstance(self.type, TupleType) else (self.type,)
         return [item for item in items if isinstance(item, TensorType)]
-
-    @property
-    def foldable(self) -> bool:
-        return False
 
     def infer(self, *operands: Type) -> Type:
         require(operands == self.operands, "{} cannot take {}", self.label, TupleType(operands))

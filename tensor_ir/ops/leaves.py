@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensor_ir.dims import Dim, Shape, product, static
-from tensor_ir.ops.base import Op, require
+from tensor_ir.ops.base import Op, Trait, require
 from tensor_ir.types import Array, DType, TensorType, Type
 from tensor_ir.weights import Weight
 
@@ -15,12 +15,10 @@ class Parameter(Op, kind="parameter"):
     """An input of a graph. Its label is unique there."""
 
     arity = 0
+    traits = Trait.FREE
+    foldable = False
     label: str
     type: Type
-
-    @property
-    def foldable(self) -> bool:
-        return False
 
     def infer(self) -> Type:
         return self.type
@@ -29,11 +27,9 @@ class Parameter(Op, kind="parameter"):
 @dataclass(frozen=True)
 class ConstantOp(Op, kind="constant"):
     arity = 0
+    traits = Trait.FREE
+    foldable = False
     weight: Weight
-
-    @property
-    def foldable(self) -> bool:
-        return False
 
     def infer(self) -> Type:
         return self.weight.type
@@ -81,14 +77,12 @@ class Random(Op, kind="random"):
     """
 
     arity = 0
+    traits = Trait.RANDOM
+    foldable = False
     distribution: str
     shape: Shape
     dtype: DType
     serial: int
-
-    @property
-    def foldable(self) -> bool:
-        return False
 
     def infer(self) -> Type:
         require(self.distribution in ("uniform", "normal"), "unknown distribution {}", self.distribution)

@@ -1,12 +1,12 @@
 """Ops that move elements to places known ahead of time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensor_ir.dims import Dim, Shape, broadcast_dim, is_static, product, static
-from tensor_ir.ops.base import Op, require, require_axes
+from tensor_ir.ops.base import Op, Trait, permute, require, require_axes
 from tensor_ir.types import MAX_RANK, Array, TensorType, Type
 
 
@@ -20,6 +20,7 @@ def moves_only_units(perm: Sequence[int], shape: Shape) -> bool:
 class Transpose(Op, kind="transpose"):
     """Axis i of the result is axis perm[i] of the operand."""
 
+    traits = Trait.MOVES
     perm: tuple[int, ...]
 
     def infer(self, x: TensorType) -> Type:
@@ -32,6 +33,7 @@ class Transpose(Op, kind="transpose"):
 
 @dataclass(frozen=True)
 class Reshape(Op, kind="reshape"):
+    traits = Trait.MOVES
     shape: Shape
 
     def infer(self, x: TensorType) -> Type:
@@ -51,7 +53,11 @@ class Reshape(Op, kind="reshape"):
 class Broadcast(Op, kind="broadcast"):
     """Stretch axes of size 1, keeping the rank. A symbolic dim that differs from its target may be 1 at run time."""
 
+    traits = Trait.MOVES
     shape: Shape
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return Broadcast(permute(self.shape, perm))
 
     def infer(self, x: TensorType) -> Type:
         result = x.with_shape(self.shape)
@@ -70,9 +76,13 @@ class Broadcast(Op, kind="broadcast"):
 class Slice(Op, kind="slice"):
     """On each axis, `size` elements from `start`, `step` apart. A step may be negative; nothing is clamped."""
 
+    traits = Trait.MOVES
     starts: Shape
     sizes: Shape
     steps: tuple[int, ...]
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return Slice(permute(self.starts, perm), permute(self.sizes, perm), permute(self.steps, perm))
 
     def infer(self, x: TensorType) -> Type:
         require(len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, "{} does not fit {}", self, x)
@@ -102,7 +112,11 @@ class Slice(Op, kind="slice"):
 @dataclass(frozen=True)
 class Concat(Op, kind="concat"):
     arity = None
+    traits = Trait.MOVES
     axis: int
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return replace(self, axis=perm.index(self.axis))
 
     def infer(self, *operands: TensorType) -> Type:
         first = operands[0]
@@ -126,8 +140,12 @@ class Pad(Op, kind="pad"):
     """Surround the first operand with the second, a scalar. The amounts are never negative."""
 
     arity = 2
+    traits = Trait.MOVES
     low: Shape
     high: Shape
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return Pad(permute(self.low, perm), permute(self.high, perm))
 
     def infer(self, x: TensorType, fill: TensorType) -> Type:
         require(fill == x.with_shape(()), "cannot pad {} with {}", x, fill)

@@ -1,12 +1,13 @@
 """Ops that combine the elements along axes. All keep the rank, so that one permutation fits both sides."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tensor_ir.dims import Dim, Shape, at_most, static
-from tensor_ir.ops.base import Op, require, require_axes
+from tensor_ir.ops.base import Op, Trait, require, require_axes
 from tensor_ir.types import BOOL, INT64, Array, DType, TensorType, Type, is_float, widened
 
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -49,6 +50,9 @@ class Reduce(_AlongAxes, kind="reduce"):
     def name(self) -> str:
         return f"reduce_{self.reducer}"
 
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return replace(self, axes=tuple(sorted(map(perm.index, self.axes))))
+
     def infer(self, x: TensorType) -> Type:
         require_axes(self.axes, x)
         require(self.reducer in _REDUCERS or (self.reducer == "mean" and is_float(x.dtype)), "{} on {}", self, x)
@@ -64,8 +68,12 @@ class Reduce(_AlongAxes, kind="reduce"):
 class ArgReduce(_AlongAxes, kind="arg_reduce"):
     """The position of the first "max" or "min"."""
 
+    traits = Trait.DECIDES
     reducer: str
     axis: int
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return replace(self, axis=perm.index(self.axis))
 
     def infer(self, x: TensorType) -> Type:
         require_axes([self.axis], x)
@@ -84,6 +92,9 @@ class Cumulative(_AlongAxes, kind="cumulative"):
     reducer: str
     axis: int
 
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return replace(self, axis=perm.index(self.axis))
+
     def infer(self, x: TensorType) -> Type:
         require_axes([self.axis], x)
         require(self.reducer in _REDUCERS, "{} on {}", self, x)
@@ -97,6 +108,7 @@ class Cumulative(_AlongAxes, kind="cumulative"):
 class ArgSort(Op, kind="arg_sort"):
     """The positions that sort an axis. Equal elements keep their order in both directions."""
 
+    traits = Trait.DECIDES
     axis: int
     descending: bool = False
 
@@ -118,6 +130,7 @@ class ArgSort(Op, kind="arg_sort"):
 class TopK(_AlongAxes, kind="top_k"):
     """The first `count` positions that `ArgSort` gives."""
 
+    traits = Trait.DECIDES
     axis: int
     count: Dim
     descending: bool = True

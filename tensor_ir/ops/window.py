@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor_ir.dims import Dim, Shape, is_static, maximum, static
-from tensor_ir.ops.base import Op, require
+from tensor_ir.ops.base import Op, permute, require
 from tensor_ir.ops.movement import Slice, padded
 from tensor_ir.ops.reduction import neutral_element, reduce_array
 from tensor_ir.types import Array, TensorType, Type, widened
@@ -101,6 +101,9 @@ class Pool(Op, kind="pool"):
     @property
     def window_size(self) -> int:
         return math.prod(sweep.size for sweep in self.sweeps)
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return Pool(self.reducer, permute(self.sweeps, perm))
 
     def infer(self, x: TensorType) -> Type:
         known = self.reducer in ("max", "sum", "mean", "mean_inside")

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from eaves.reporting.html.labels import count_ops, headline, is_heavy, op_label
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.call import open_graphs
-from tensor_ir.ops.control import GetTupleElement, Store
 from tensor_ir.ops.conv_forms import Patches
-from tensor_ir.ops.leaves import Parameter
 from tensor_ir.ops.movement import Pad
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
@@ -62,7 +61,7 @@ def operands(node: Node) -> list[Node]:
     """What it reads at run time, seen through barriers."""
     found = []
     for operand in node.inputs:
-        while isinstance(operand.op, Store | GetTupleElement):
+        while operand.op.has(Trait.FORWARDS):
             operand = operand.inputs[0]
         if compact_weight(operand) is None:
             found.append(operand)
@@ -89,7 +88,7 @@ def _keys(graph: Graph) -> dict[Node, Hashable]:
         node: (node.sources, node.op.with_regions(()), *(compact_weight(x) or x.type for x in node.inputs))
         for each in open_graphs(graph)
         for node in each.nodes
-        if not isinstance(node.op, Parameter | Store | GetTupleElement) and compact_weight(node) is None
+        if not node.op.has(Trait.FREE) and compact_weight(node) is None
     }
 
 

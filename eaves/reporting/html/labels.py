@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention
-from tensor_ir.ops.base import Op
+from tensor_ir.ops.base import Op, Trait
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.composite import OverAxes
 from tensor_ir.ops.conv_forms import Patches, ShiftedSum
@@ -27,7 +27,7 @@ from tensor_ir.ops.kernels.matmul import (
 from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.leaves import DimValues, Iota
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensor_ir.ops.movement import Transpose
 from tensor_ir.ops.reduction import ArgReduce, Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Conv, Pool
 from tensor_ir.ops.winograd import WinogradInput, WinogradOutput
@@ -44,7 +44,7 @@ _KINDS: dict[str, tuple[type[Op], ...]] = {
     "Norms and softmax": (OverAxes, NormKernel, GroupNormKernel),
     "Reductions and pools": (Reduce, ArgReduce, TopK, Cumulative, Pool),
     ELEMENTWISE: (Elementwise, Iota, DimValues, RotaryKernel, QuantizeKernel, QuantizedSumKernel),
-    MOVEMENT: (Transpose, Reshape, Broadcast, Slice, Concat, Pad, Patches, *_LOOKUPS),
+    MOVEMENT: (Patches, *_LOOKUPS),
 }
 
 
@@ -52,7 +52,8 @@ def kind_of(op: Op) -> str:
     if isinstance(op, ByteKernel) and op.sweeps:
         return "Convolutions"
     op = op.op if isinstance(op, PlainKernel) else op
-    return next((kind for kind, ops in _KINDS.items() if isinstance(op, ops)), "Other")
+    other = MOVEMENT if op.has(Trait.MOVES) else "Other"
+    return next((kind for kind, ops in _KINDS.items() if isinstance(op, ops)), other)
 
 
 def is_heavy(op: Op) -> bool:

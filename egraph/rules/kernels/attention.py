@@ -8,10 +8,10 @@ from egraph.core.rule import Stage
 from egraph.core.sketch import Sketch
 from egraph.rules.constants import is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY
-from egraph.rules.shapes import permute
 from tensor_ir import build
 from tensor_ir.graph import Node
 from tensor_ir.ops.attention import Attention
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.movement import Concat, Slice, Transpose

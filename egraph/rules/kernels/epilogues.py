@@ -20,7 +20,7 @@ from tensor_ir.ops.kernels.packing import written_out
 from tensor_ir.ops.movement import Broadcast
 from tensor_ir.ops.table import OP_TABLE
 
-_KINDS = "|".join(kind for kind, op in OP_TABLE.items() if issubclass(op, KernelWithEpilogue))
+_KINDS = "|".join(sorted(kind for kind, op in OP_TABLE.items() if issubclass(op, KernelWithEpilogue)))
 _KERNEL = f"y@({_KINDS}:op *operands)"
 
 

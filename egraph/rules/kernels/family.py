@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from egraph.core.rule import Family, Stage
-from egraph.rules.shapes import inverse, permute
+from egraph.rules.shapes import inverse
 from tensor_ir import build
 from tensor_ir.dims import Dim, is_static, product
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.window import channels_last
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from egraph.core.sketch import Sketch
 from egraph.rules.kernels.family import FAMILY, with_channels_last
-from egraph.rules.shapes import inverse, permute
+from egraph.rules.shapes import inverse
 from tensor_ir import build
 from tensor_ir.dims import at_most, is_static, product, static
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import permute
 from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose, moves_only_units

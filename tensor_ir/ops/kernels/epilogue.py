@@ -68,10 +68,7 @@ class Kernel(Composite, kind=None):
     """It computes in float32."""
 
     arity = None
-
-    @property
-    def foldable(self) -> bool:
-        return False
+    foldable = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The convolutions and matmuls of quantized models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tensor_ir import build
 from tensor_ir.dims import Dim, is_static, static
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import require
+from tensor_ir.ops.base import Op, Trait, require
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.matmul import convolved, swept, tap_count
@@ -60,7 +61,11 @@ class ByteKernel(KernelWithEpilogue, kind="byte_kernel"):
 class QuantizeKernel(Kernel, kind="quantize_kernel"):
     """round(x / scale) + zero, clamped to the range of `to`. The scale and the zero point are one number each."""
 
+    traits = Trait.ROUNDS | Trait.DECIDES
     to: DType
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return self
 
     def infer(self, x: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
         fits = self.to in BYTES and x.dtype == FLOAT32 and scale == zero == x.with_shape(())
@@ -80,6 +85,9 @@ class QuantizedSumKernel(Kernel, kind="quantized_sum_kernel"):
     """
 
     to: DType
+
+    def transposed(self, perm: Sequence[int]) -> Op:
+        return self
 
     def infer(self, a: TensorType, *rest: TensorType) -> TensorType:
         numbers, number = (*rest[:2], *rest[3:]), TensorType(FLOAT32, ())

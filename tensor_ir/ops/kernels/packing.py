@@ -8,9 +8,9 @@ from tensor_ir import build
 from tensor_ir.dims import Dim, static
 from tensor_ir.fold import compact_weight, derive, folded
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import Op
+from tensor_ir.ops.base import Op, Trait
 from tensor_ir.ops.elementwise import Elementwise
-from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tensor_ir.ops.movement import Broadcast, Pad, Reshape, Transpose
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType, TensorType
 from tensor_ir.walk import post_order
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
@@ -19,7 +19,6 @@ PANEL = 16
 WEIGHT_TYPES = (FLOAT32, BFLOAT16, FLOAT16)
 
 _CHUNK = 1 << 16
-_MOVES = (Transpose, Reshape, Slice, Concat, Pad, Broadcast)
 
 
 def panels(columns: int) -> int:
@@ -76,9 +75,13 @@ def half_type(weight: Weight) -> DType | None:
     if weight.type.dtype != FLOAT32 or weight.type.size <= SMALL_ELEMENTS:
         return None
     # What is computed from weights is not read to find out, unless it only moves their elements.
-    steps = post_order([weight], lambda step: step.operands if isinstance(step.op, _MOVES) else ())
-    sources = [step for step in steps if not isinstance(step.op, _MOVES)]
+    steps = post_order([weight], lambda step: step.operands if _is_moved(step) else ())
+    sources = [step for step in steps if not _is_moved(step)]
     return next((dtype for dtype in WEIGHT_TYPES[1:] if all(_fits(each, dtype) for each in sources)), None)
+
+
+def _is_moved(weight: Weight) -> bool:
+    return weight.op is not None and weight.op.has(Trait.MOVES)
 
 
 def _fits(weight: Weight, dtype: DType) -> bool:

@@ -1,45 +1,11 @@
-"""The converters, a file per family of ops. Each registers itself when its module is imported."""
+"""The converters, a file per family of ops. Each registers itself when its module is imported, as all are here."""
 
-from eaves.frontends.onnx.ops import (
-    casts,
-    control,
-    draws,
-    elementwise,
-    indexing,
-    norms,
-    pools,
-    products,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    sequences,
-    shapes,
-    signal,
-    slicing,
-    windows,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
 from eaves.frontends.onnx.scope import CONVERTERS
 
-__all__ = [
-    "CONVERTERS",
-    "casts",
-    "control",
-    "draws",
-    "elementwise",
-    "indexing",
-    "norms",
-    "pools",
-    "products",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "sequences",
-    "shapes",
-    "signal",
-    "slicing",
-    "windows",
-]
+__all__ = ["CONVERTERS"]
+
+for _module in iter_modules(__path__, f"{__name__}."):
+    import_module(_module.name)
