@@ -5,7 +5,7 @@ One thing is assumed: that the activations which enter a norm are finite.
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,18 +13,23 @@ from egraph.core.analyses import Analysis
 from tensor_ir.dims import Dim, product
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
+from tensor_ir.ops.base import Trait
 from tensor_ir.ops.composite import LayerNorm, RmsNorm
 from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import BOOL, TensorType, is_float, widened
 from tensor_ir.weights import Weight
 
-_MOVES = {"transpose", "reshape", "broadcast", "slice", "concat", "pad", "gather", "gather_elements", "gather_nd"}
-_NEVER_GROW = {*_MOVES, "select", "neg", "abs", "relu", "max", "min", "clamp", "convert", "tanh", "erf", "sin"}
-_FOLLOWED = {*_NEVER_GROW, "add", "sub", "mul", "cos", "dot"}
+_FUNCTION_BOUNDS: dict[str, Callable[[Sequence[float]], float]] = {
+    "add": sum,
+    "sub": sum,
+    "mul": math.prod,
+    "cos": lambda _: 1,
+    "erf": lambda _: 1,
+}
+"""From finite bounds on the operands."""
 _LONGEST_AXIS = 2.0**32
-_APPLY_MASKS = {"select", "add", "sub", "mul", "pad", "concat", "scatter"}
-_REMOVE_MASKS = {"softmax", "attention", "exp", "sigmoid", "tanh"}
 _SMALLEST_MASK = 1e4
 
 
@@ -33,7 +38,9 @@ def _count(dim: Dim) -> float:
 
 
 def _is_followed(node: Node) -> bool:
-    return isinstance(node.type, TensorType) and is_float(node.dtype) and node.op.name in _FOLLOWED
+    op = node.op
+    has_formula = isinstance(op, Dot) or (isinstance(op, Elementwise) and op.function in _FUNCTION_BOUNDS)
+    return isinstance(node.type, TensorType) and is_float(node.dtype) and (has_formula or op.has(Trait.NEVER_GROWS))
 
 
 def _largest(weight: Weight) -> float:
@@ -61,9 +68,7 @@ def _unrounded_bound(node: Node, bounds: Sequence[float]) -> float:
     if isinstance(op, Dot):
         depth = product(node.inputs[0].shape[op.left.index(label)] for label in op.summed)
         return math.prod(operands) * _count(depth)
-    if op.name in _NEVER_GROW:
-        return max(operands)
-    return 1 if op.name == "cos" else math.prod(operands) if op.name == "mul" else sum(operands)
+    return max(operands) if op.has(Trait.NEVER_GROWS) else _FUNCTION_BOUNDS[op.name](operands)
 
 
 def _bound(node: Node, bounds: Sequence[float]) -> float:
@@ -83,8 +88,8 @@ def _is_mask(value: Node) -> bool:
 
 
 def _masked(node: Node, operands: Sequence[bool]) -> bool:
-    return any(operands) or (node.op.name in _APPLY_MASKS and any(map(_is_mask, node.inputs)))
+    return any(operands) or (node.op.has(Trait.APPLIES_MASK) and any(map(_is_mask, node.inputs)))
 
 
-MASKED = Analysis[bool](_masked, operator.or_, reads_operands=lambda node: node.op.name not in _REMOVE_MASKS)
+MASKED = Analysis[bool](_masked, operator.or_, reads_operands=lambda node: not node.op.has(Trait.ABSORBS_MASK))
 """Whether some elements may hold, or derive from, a huge constant."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tensor_ir import build
 from tensor_ir.dims import at_most
 from tensor_ir.graph import Node
-from tensor_ir.ops.base import require
+from tensor_ir.ops.base import Trait, require
 from tensor_ir.ops.composite import Composite, Softmax
 from tensor_ir.ops.control import Store
 from tensor_ir.ops.dot import Dot
@@ -21,6 +21,7 @@ class Attention(Composite, kind="attention"):
     """
 
     arity = None
+    traits = Trait.ABSORBS_MASK
     score: Dot
     mix: Dot
     fill: float | None = None

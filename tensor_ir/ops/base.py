@@ -51,6 +51,10 @@ class Trait(Flag):
     """On floats it may make a discrete choice, which another order of the sums before it can flip."""
     MAY_FAIL = auto()
     """Some integer operands are an error to some runtimes: an index out of range, a zero divisor."""
+    APPLIES_MASK = auto()
+    """Models use it to put a huge constant into some elements."""
+    ABSORBS_MASK = auto()
+    """A hugely negative operand gives a small result."""
     RANDOM = auto()
     """It gives other values on every run."""
     _MOVES = auto()

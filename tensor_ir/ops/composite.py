@@ -7,7 +7,7 @@ from typing import Any
 from tensor_ir import build
 from tensor_ir.evaluate import run
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.base import Op, require, require_axes
+from tensor_ir.ops.base import Op, Trait, require, require_axes
 from tensor_ir.types import FLOAT32, Array, TensorType, Type, is_float
 
 
@@ -49,6 +49,8 @@ class OverAxes(Composite, kind=None):
 
 @dataclass(frozen=True)
 class Softmax(OverAxes, kind="softmax"):
+    traits = Trait.ABSORBS_MASK
+
     def parts(self, x: Node) -> tuple[Node, Node]:
         """The numerator and its sum."""
         raised = build.call("exp", build.sub(x, build.reduce("max", x, self.axes)))

@@ -43,6 +43,7 @@ def _gelu_tanh(x: Array) -> Any:
 
 
 _KEEPS_SIZE = Trait.PLAIN | Trait.NEVER_GROWS
+_MASKS = Trait.PLAIN | Trait.APPLIES_MASK
 _ROUNDS = Trait.ROUNDS | Trait.DECIDES
 
 FUNCTIONS: dict[str, Function] = {
@@ -57,12 +58,12 @@ FUNCTIONS: dict[str, Function] = {
     "reciprocal": Function(1, lambda x: 1 / x, 6),
     "sqrt": Function(1, np.sqrt, 6),
     "rsqrt": Function(1, lambda x: 1 / np.sqrt(x), 6),
-    "exp": Function(1, np.exp, 16),
+    "exp": Function(1, np.exp, 16, traits=Trait.ABSORBS_MASK),
     "expm1": Function(1, np.expm1, 30),
     "log": Function(1, np.log, 24),
     "log1p": Function(1, np.log1p, 30),
-    "tanh": Function(1, np.tanh, 16, traits=Trait.NEVER_GROWS),
-    "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), 22),
+    "tanh": Function(1, np.tanh, 16, traits=Trait.NEVER_GROWS | Trait.ABSORBS_MASK),
+    "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), 22, traits=Trait.ABSORBS_MASK),
     "erf": Function(1, _erf, 20),
     "gelu": Function(1, lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))), 22),
     "gelu_tanh": Function(1, _gelu_tanh, 22),
@@ -73,9 +74,9 @@ FUNCTIONS: dict[str, Function] = {
     },
     "zero_if_nan": Function(1, lambda x: np.where(np.isnan(x), 0, x), 2),
     "is_nan": Function(1, np.isnan, traits=Trait.DECIDES, predicate=True),
-    "add": Function(2, np.add, traits=Trait.PLAIN, commutative=True),
-    "sub": Function(2, np.subtract, traits=Trait.PLAIN),
-    "mul": Function(2, np.multiply, traits=Trait.PLAIN, commutative=True),
+    "add": Function(2, np.add, traits=_MASKS, commutative=True),
+    "sub": Function(2, np.subtract, traits=_MASKS),
+    "mul": Function(2, np.multiply, traits=_MASKS, commutative=True),
     "div": Function(2, _divide, 6, traits=Trait.PLAIN | Trait.MAY_FAIL),  # Integers truncate toward zero.
     "rem": Function(2, np.fmod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The dividend's sign.
     "mod": Function(2, np.mod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The divisor's sign.
@@ -92,7 +93,7 @@ FUNCTIONS: dict[str, Function] = {
     "le": Function(2, np.less_equal, traits=_ROUNDS, predicate=True),
     "gt": Function(2, np.greater, traits=_ROUNDS, predicate=True),
     "ge": Function(2, np.greater_equal, traits=_ROUNDS, predicate=True),
-    "select": Function(3, np.where, traits=_KEEPS_SIZE),
+    "select": Function(3, np.where, traits=_KEEPS_SIZE | _MASKS),
     "clamp": Function(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, traits=_KEEPS_SIZE),
     "convert": Function(1, lambda x: x, traits=_KEEPS_SIZE),
 }

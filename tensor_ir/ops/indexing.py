@@ -109,7 +109,7 @@ class Scatter(Op, kind="scatter"):
     """Write the third operand where `GatherNd` would read: "set" it, or combine by "add", "mul", "max" or "min"."""
 
     arity = 3
-    traits = Trait.PLAIN | Trait.MAY_FAIL
+    traits = Trait.PLAIN | Trait.MAY_FAIL | Trait.APPLIES_MASK
     combine: str = "set"
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> Type:

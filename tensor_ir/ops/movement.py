@@ -112,7 +112,7 @@ class Slice(Op, kind="slice"):
 @dataclass(frozen=True)
 class Concat(Op, kind="concat"):
     arity = None
-    traits = Trait.MOVES
+    traits = Trait.MOVES | Trait.APPLIES_MASK
     axis: int
 
     def transposed(self, perm: Sequence[int]) -> Op:
@@ -140,7 +140,7 @@ class Pad(Op, kind="pad"):
     """Surround the first operand with the second, a scalar. The amounts are never negative."""
 
     arity = 2
-    traits = Trait.MOVES
+    traits = Trait.MOVES | Trait.APPLIES_MASK
     low: Shape
     high: Shape
 
