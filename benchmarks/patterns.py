@@ -26,7 +26,7 @@ def main() -> None:
         "no pattern": [],
         "required": [required],
         "cheap, competing": [Pattern(replace(optional, cost=lambda **_: 1e-4))],
-        "dear, competing": [Pattern(replace(optional, cost=lambda **_: 1.0))],
+        "expensive, competing": [Pattern(replace(optional, cost=lambda **_: 1.0))],
         "refused by a guard": [Pattern(replace(optional, guard=lambda **_: False))],
     }
     for label, patterns in variants.items():
@@ -34,7 +34,7 @@ def main() -> None:
         start = time.process_time()
         graph = optimizer.search(optimizer.rules).graph
         calls = sum(isinstance(node.op, NamedCall) for node in graph.nodes)
-        print(f"{label:20} {time.process_time() - start:5.2f} s, {calls} layers fused", flush=True)
+        print(f"{label:21} {time.process_time() - start:5.2f} s, {calls} layers fused", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A model that has been read, with the rules and the costs of its target. It builds artifacts, and checks none."""
 
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -43,17 +44,18 @@ class Optimizer:
     def search(
         self, rules: Sequence[Rule], observer: Observer | None = None, costs: CostModel | None = None
     ) -> Outcome:
+        run = partial(
+            search,
+            rules=rules,
+            costs=costs or self.costs,
+            sample_sizes=self.sizes,
+            max_growth=self.options.growth_limit,
+            effort=FAST if self.options.effort == "fast" else DEFAULT,
+            on_stage=self.stages.announce,
+            observer=observer,
+        )
         with self.stages.timed("search"):
-            return search(
-                self.graph,
-                rules,
-                costs or self.costs,
-                sample_sizes=self.sizes,
-                max_growth=self.options.growth_limit,
-                effort=FAST if self.options.effort == "fast" else DEFAULT,
-                on_stage=self.stages.announce,
-                observer=observer,
-            )
+            return self.patterns.around(run, self.graph, rules)
 
     def build(self, outcome: Outcome) -> Artifact:
         with self.stages.timed(self.target.build_stage):

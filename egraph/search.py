@@ -19,14 +19,13 @@ from egraph.effort import DEFAULT, Effort
 from egraph.extract.barriers import with_barriers
 from egraph.extract.choose import Choice, Chooser
 from egraph.loops import hoist_invariants
-from egraph.patterns.forced import Forced
 from egraph.provenance import Provenance
 from egraph.repeats import dead_ends, without_repeats
 from egraph.trace import Observer, StageTrace
 from tensor_ir.binding import unexplained_symbols
 from tensor_ir.fold import compact_weight, folded
 from tensor_ir.graph import Graph, Node, origin
-from tensor_ir.ops.call import NamedCall
+from tensor_ir.ops.call import NamedCall, without_shields
 
 FREE_WEIGHT_BYTES = 16 * 1024
 """What the weights may always grow by, so that a model with almost none can still fold."""
@@ -73,18 +72,14 @@ def search(
         return Outcome(graph, "no rules", {}, {})
     spare_bytes = weight_budget(graph, max_growth) - weight_bytes(graph)
     run = _Search(rules, Pricing(costs, sample_sizes), spare_bytes, effort, on_stage, observer)
-    with _without_collection():
-        forced = Forced(graph, rules)
-        best = with_barriers(forced.finished(run.optimize(forced.graph)), run.pricing)
-    run.used += forced.counts
+    with without_collection():
+        best = with_barriers(without_shields(run.optimize(graph)), run.pricing)
     stop_reason = ", ".join(sorted(run.limits)) or "saturated"
-    return Outcome(
-        best, stop_reason, dict(run.used.most_common()), dict(run.timings), forced.sources | run.provenance.rule_sources
-    )
+    return Outcome(best, stop_reason, dict(run.used.most_common()), dict(run.timings), run.provenance.rule_sources)
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """The search builds millions of objects and no cycles. Looking for some would take a third of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -186,8 +181,8 @@ class _Search:
 
     def _dead_ends(self, graph: Graph, rules: Sequence[Rule]) -> Set[Signature]:
         """Solve a deep model's distinct layers first, so that their repeats get only the rewrites that paid."""
-        # A user's pattern may be written in any spelling, and needs them all.
-        if len(graph.nodes) < _DEEP_NODES or any(rule.follow for rule in rules):
+        # A wide left side may reach beyond the layers that are kept, and so match in none of them.
+        if len(graph.nodes) < _DEEP_NODES or any(rule.wide for rule in rules):
             return frozenset()
         few = without_repeats(graph)
         if len(few.nodes) > _MOST_DISTINCT * len(graph.nodes):

@@ -1,7 +1,6 @@
 """Your own rewrites and fusions, written as Python functions over `Tensor`. docs/patterns.md explains them."""
 
 from eaves.patterns.calls import CompositeCall, composite_calls
-from eaves.patterns.files import load_patterns
 from eaves.patterns.functions import (
     broadcast_to,
     clip,
@@ -32,10 +31,10 @@ from eaves.patterns.functions import (
     tanh,
     where,
 )
-from eaves.patterns.pattern import Pattern, composite, rewrite
+from eaves.patterns.pattern import Pattern, composite, load_patterns, rewrite
 from eaves.patterns.soundness import UnsoundPatternError
+from eaves.patterns.steps import PatternError
 from eaves.patterns.tensor import Constant, Tensor
-from egraph.patterns.steps import PatternError
 
 __all__ = [
     "CompositeCall",

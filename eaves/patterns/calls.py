@@ -1,16 +1,21 @@
 """What a code generator needs to know of the composites in a result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from tensor_ir.graph import Graph
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.types import Array, TensorType
 
-if TYPE_CHECKING:
-    from eaves.result import Result
-    from lowering.runtime.program import Program
+
+class _HasGraph(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+
+class _HasArtifact(Protocol):
+    @property
+    def artifact(self) -> _HasGraph: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class CompositeCall:
     """The nodes of the source model that the call stands for."""
 
 
-def composite_calls(model: Result | Program) -> list[CompositeCall]:
+def composite_calls(model: _HasArtifact | _HasGraph) -> list[CompositeCall]:
     """The calls in a result or in a loaded bundle: those inside loops and branches, then the others in their order."""
     graph = (model.artifact if hasattr(model, "artifact") else model).graph
     return [

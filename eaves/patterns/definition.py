@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, TypeVar
 
 from eaves.patterns.pattern import Declaration, Function, checked_seconds, naming
-from eaves.patterns.recording import Recording
 from eaves.patterns.soundness import Candidate, check
+from eaves.patterns.steps import PatternError, Recording, Trace
 from eaves.patterns.tensor import Tensor
 from eaves.patterns.tracing import explained, graph_of, record, tensors
+from egraph.core.moves import unmoved
 from egraph.cost.estimate import estimate
 from egraph.cost.model import CostModel
 from egraph.cost.pricing import Pricing
-from egraph.patterns.classes import unmoved
-from egraph.patterns.match import RefusedError
-from egraph.patterns.steps import PatternError, Trace
 from tensor_ir import build
 from tensor_ir.binding import bind_graph
 from tensor_ir.errors import UnsupportedModelError
@@ -28,6 +27,10 @@ from tensor_ir.weights import Weight
 
 T = TypeVar("T")
 _Model = Mapping[str, Sequence[Node]]
+
+
+class RefusedError(Exception):
+    """The pattern is there, but it is not to be replaced."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class JobPattern:
         self._checked_forms: set[Hashable] = set()
 
     def trace(self, arguments: Mapping[str, Node], model: _Model) -> Trace:
+        """Run the pattern at the arguments' types. `model` has the nodes that its ops were found at, by name."""
         recording, types = Recording(model), {name: node.type for name, node in arguments.items()}
         try:
             return record(self.declaration.function, tensors(recording, self.declaration.parameters, types, {}))
@@ -68,6 +72,7 @@ class JobPattern:
             return replace(recording.trace, error=f"{explained(error)}, given {_listed(types)}")
 
     def replace(self, trace: Trace, arguments: Mapping[str, Node], model: _Model) -> list[Node]:
+        """What stands for the outputs. Raises `RefusedError` where the pattern does not apply."""
         declared = self.declaration
         weights = {name: _weight(node) for name, node in arguments.items() if declared.parameters[name]}
         instance = _Instance(graph_of(trace), weights, model)
@@ -163,19 +168,14 @@ def _weight(node: Node) -> Weight:
     """Of a constant under any moves."""
     *moves, source = unmoved(node)
     assert isinstance(source.op, ConstantOp)
-    weight = source.op.weight
-    for move in reversed(moves):
-        weight = derive(move.op, [weight], move.tensor)
-    return weight
+    return reduce(lambda weight, move: derive(move.op, [weight], move.tensor), reversed(moves), source.op.weight)
 
 
 def _folded(node: Node) -> Node:
-    *moves, value = unmoved(node)
-    if not isinstance(value.op, ConstantOp):
+    *moves, source = unmoved(node)
+    if not isinstance(source.op, ConstantOp):
         return node
-    for move in reversed(moves):
-        value = build.apply(move.op, value)
-    return value
+    return reduce(lambda value, move: build.apply(move.op, value), reversed(moves), source)
 
 
 def _closed(graph: Graph, weights: Mapping[str, Weight], apply: Callable[..., Node]) -> Graph:

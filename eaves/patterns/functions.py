@@ -4,9 +4,19 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from eaves.patterns.indexing import axes_of, axis_of, dim_of, quotient
-from eaves.patterns.tensor import Axes, Operand, Tensor, apply, elementwise, recording_of
-from egraph.patterns.steps import MOVE, PatternError
+from eaves.patterns.steps import MOVE, PatternError
+from eaves.patterns.tensor import (
+    Axes,
+    Operand,
+    Tensor,
+    apply,
+    axes_of,
+    axis_of,
+    dim_of,
+    elementwise,
+    quotient,
+    recording_of,
+)
 from tensor_ir import build, layout
 from tensor_ir.dims import static
 from tensor_ir.graph import Node
@@ -88,7 +98,7 @@ def _model_op(beside: Tensor, kind: str, attribute: str) -> Any:
 
 
 def einsum(equation: str, a: Operand, b: Operand) -> Tensor:
-    """A product of two tensors, such as "bik,bjk->bij"."""
+    """A contraction of two tensors, such as "bik,bjk->bij"."""
     operands, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow or operands.count(",") != 1 or "." in equation:
         raise PatternError(f"einsum takes two operands, a result and no ellipsis, as in 'ik,jk->ij', not {equation!r}")

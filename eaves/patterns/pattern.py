@@ -1,17 +1,20 @@
-"""Declaring rewrites and composites."""
+"""Declaring rewrites and composites, and loading them from Python files."""
 
 import math
 import re
+import runpy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias, overload
 
+from eaves.patterns.steps import PatternError, Trace
 from eaves.patterns.tensor import Tensor
-from eaves.patterns.tracing import outline, parameters_of, taking_any
-from egraph.patterns.steps import PatternError, Trace
+from eaves.patterns.tracing import explained, outline, parameters_of, taking_any
 
 Function: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 Guard: TypeAlias = Callable[..., object]
@@ -76,8 +79,6 @@ def rewrite(
     return _declared(pattern, name, required, {"guard": where, "replacement": replacement})
 
 
-@overload
-def composite(pattern: Function, /) -> Pattern: ...
 @overload
 def composite(
     pattern: Function,
@@ -161,3 +162,24 @@ def _declared(
         given = {role: taking_any(each, list(parameters), role) for role, each in functions.items() if each}
         steps = outline(pattern, parameters)
         return Pattern(Declaration(name, pattern, parameters, steps, required, domain=domain, **given))
+
+
+def load_patterns(path: str | PathLike[str]) -> list[Pattern]:
+    """Run a Python file, and give the patterns in its global variables, also those in lists, in their order.
+
+    The file can do whatever this process can: load only files that you trust.
+    """
+    path = Path(path)
+    if path.suffix != ".py" or not path.is_file():
+        raise PatternError(f"patterns: {str(path)!r} is not a Python file")
+    try:
+        values = runpy.run_path(str(path), run_name="eaves_patterns").values()
+    except PatternError as error:
+        raise PatternError(f"{path}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise PatternError(f"cannot load {path}: {explained(error)}") from error
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    patterns = list(dict.fromkeys(item for item in items if isinstance(item, Pattern)))
+    if not patterns:
+        raise PatternError(f"{path} defines no pattern: assign what rewrite() or composite() gives to a variable")
+    return patterns

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from eaves.patterns.steps import PatternError
 from eaves.verify.compare import SCALE_FLOOR
 from eaves.verify.precision import QUANTIZED_TOLERANCE, TOLERANCES
-from egraph.patterns.steps import PatternError
 from tensor_ir.binding import bind, bind_graph, symbols_in
 from tensor_ir.dims import static, symbol_name
 from tensor_ir.errors import TypeRuleError
@@ -21,7 +21,7 @@ Candidate: TypeAlias = Callable[[Mapping[str, int], Sequence[Array]], Sequence[A
 """Takes the sizes of the symbols and the inputs."""
 
 _SPREADS = (1.0, 0.0, 1e-3, 300.0)
-"""Of the inputs in each round. 0 stands for a few small integers, which bring zeros and ties."""
+"""Of the inputs in each round. 0 stands for a few small integers, which bring zeros and equal elements."""
 _SAMPLES_OF_FEW = 64
 """Tiny inputs are drawn again until about this many elements have been seen."""
 _NOISE_MARGIN = 8

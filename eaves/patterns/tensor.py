@@ -10,10 +10,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from eaves.patterns.indexing import axes_of, axis_of, indexed, resolved_shape
-from eaves.patterns.recording import Recording
-from egraph.patterns.steps import LITERAL, MOVE, PatternError, Step
+from eaves.patterns.steps import LITERAL, MOVE, PatternError, PatternStep, Recording
 from tensor_ir import build
+from tensor_ir.dims import Dim, Shape, SymbolicDim, exact_quotient, is_static, product
+from tensor_ir.errors import TypeRuleError
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.types import FLOAT32, DType, is_float
@@ -37,7 +37,7 @@ class Tensor:
 
     __array_ufunc__ = None  # So that `array * tensor` comes here.
 
-    def __init__(self, recording: Recording, step: Step) -> None:
+    def __init__(self, recording: Recording, step: PatternStep) -> None:
         self._recording, self._step = recording, step
 
     @property
@@ -132,7 +132,7 @@ class Tensor:
 class Constant(Tensor):
     """As a pattern's parameter, matches only a constant of the model: never an input, even one with a default."""
 
-    def __init__(self, recording: Recording, step: Step, weight: Weight | None) -> None:
+    def __init__(self, recording: Recording, step: PatternStep, weight: Weight | None) -> None:
         super().__init__(recording, step)
         self._weight = weight
 
@@ -158,7 +158,7 @@ def _reduced(reducer: str, x: Tensor, axis: Axes | None, keepdims: bool) -> Tens
     return kept if keepdims else apply(MOVE, [kept], lambda x: build.squeeze(x, axes(x)))
 
 
-def step_of(x: Tensor) -> Step:
+def step_of(x: Tensor) -> PatternStep:
     return x._step
 
 
@@ -181,7 +181,7 @@ def elementwise(function: str, *operands: Operand, dtype: DType | None = None) -
     return apply(function, operands, lambda *nodes: build.call(function, *nodes), dtype)
 
 
-def _literal(recording: Recording, number: object, dtype: DType) -> Step:
+def _literal(recording: Recording, number: object, dtype: DType) -> PatternStep:
     value = np.asarray(number)
     require(value.dtype.kind in "biufV", "{!r} is not a number or an array of numbers", number)
 
@@ -192,3 +192,66 @@ def _literal(recording: Recording, number: object, dtype: DType) -> Step:
         return build.constant(cast)
 
     return recording.add(LITERAL, (), make, value=value)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, "a tensor of rank {} has no axis {}", rank, axis)
+    return int(axis) % rank
+
+
+def axes_of(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(sorted(axis_of(axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes])))
+
+
+def dim_of(size: Any) -> Dim:
+    require(isinstance(size, int | np.integer | SymbolicDim), "{!r} is not a size", size)
+    dim: Dim = size if isinstance(size, SymbolicDim) else int(size)
+    return dim
+
+
+def quotient(whole: Dim, part: Dim) -> Dim:
+    if (result := exact_quotient(whole, part)) is None:
+        raise TypeRuleError(f"{part} does not divide {whole}")
+    return result
+
+
+def resolved_shape(sizes: Sequence[Any], old: Shape) -> Shape:
+    dims = [dim_of(size) for size in sizes]
+    if dims.count(-1) == 1:
+        dims[dims.index(-1)] = quotient(product(old), product(dim for dim in dims if dim != -1))
+    return tuple(dims)
+
+
+def indexed(x: Node, items: Sequence[Any]) -> Node:
+    """Basic indexing: integers, slices, None and one ellipsis."""
+    rest = x.rank - sum(item is not None and item is not Ellipsis for item in items)
+    require(rest >= 0, "too many indices for {}", x.type)
+    at = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
+    spans: list[tuple[Dim, Dim, int]] = []
+    shape: list[Dim] = []
+    for item in (*items[:at], *[slice(None)] * rest, *items[at + 1 :]):
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, slice):
+            spans.append(_span(item, x.shape[len(spans)]))
+            shape.append(spans[-1][1])
+        else:
+            spans.append((_position(item, x.shape[len(spans)]), 1, 1))
+    starts, sizes, steps = ([span[part] for span in spans] for part in range(3))
+    return build.reshape(build.slice_(x, starts, sizes, [int(step) for step in steps]), shape)  # type: ignore[arg-type]
+
+
+def _position(index: Any, length: Dim) -> Dim:
+    index = dim_of(index)
+    return index + length if isinstance(index, int) and index < 0 else index
+
+
+def _span(cut: slice, length: Dim) -> tuple[Dim, Dim, int]:
+    if isinstance(length, int) and is_static(dim_of(end) for end in (cut.start, cut.stop) if end is not None):
+        picked = range(length)[cut]
+        return picked.start if picked else 0, len(picked), picked.step
+    step = 1 if cut.step is None else int(cut.step)
+    require(step > 0, "a dynamic dim cannot be sliced backwards")
+    start = 0 if cut.start is None else _position(cut.start, length)
+    stop = length if cut.stop is None else _position(cut.stop, length)
+    return start, (stop - start + step - 1) // step, step

@@ -6,16 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eaves.patterns.recording import Recording
+from eaves.patterns.steps import CONSTANT, LITERAL, TENSOR, PatternError, PatternStep, Recording, Trace
 from eaves.patterns.tensor import Constant, Tensor, recording_of, step_of
-from egraph.patterns.steps import CONSTANT, LITERAL, TENSOR, PatternError, Step, Trace
 from tensor_ir import build
 from tensor_ir.graph import Graph, Node
 from tensor_ir.types import Type
 from tensor_ir.weights import Weight
 
 MAX_STEPS = 250
-"""Of one pattern. The matcher's stack grows with it."""
+"""Of one pattern. Explaining a miss recurses this deep."""
 _MAX_RANK = 8
 _MAX_GUESSES = 2000
 
@@ -69,7 +68,7 @@ def graph_of(trace: Trace) -> Graph:
     return Graph(_nodes(trace.parameters), _nodes(trace.outputs))
 
 
-def _nodes(steps: Sequence[Step]) -> tuple[Node, ...]:
+def _nodes(steps: Sequence[PatternStep]) -> tuple[Node, ...]:
     return tuple(step.node for step in steps if step.node)
 
 
@@ -112,18 +111,18 @@ def outline(pattern: Callable[..., Any], parameters: Mapping[str, bool]) -> Trac
 def _checked(trace: Trace) -> Trace:
     if len(trace.steps) > MAX_STEPS:
         raise PatternError(f"it takes {len(trace.steps)} steps; the limit is {MAX_STEPS}")
-    needed = frozenset[Step]().union(*(output.needs for output in trace.outputs))
+    needed = frozenset[PatternStep]().union(*(output.needs for output in trace.outputs))
     for step in trace.parameters:
         if step not in needed:
             raise PatternError(f"no result depends on {step.name!r}, so nothing in a model could stand for it")
         if step in trace.outputs:
             raise PatternError(f"it returns {step.name!r} as it is, which leaves nothing to replace")
     for step in trace.ops:
-        if all(operand.core.kind in (CONSTANT, LITERAL) for operand in step.operands):
+        if all(operand.kind in (CONSTANT, LITERAL) for operand in step.operands):
             raise PatternError(
                 f"at {step.place} it computes on constants alone, which Eaves folds as it reads a model: "
                 "take the result as one Constant"
             )
-    if len(trace.linked_outputs) < len(trace.outputs):
+    if len(trace.results) < len(trace.outputs):
         raise PatternError("its results share no value: make a pattern of each")
     return trace

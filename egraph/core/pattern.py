@@ -23,7 +23,9 @@ _TOKEN = re.compile(r"(?:\w+@)?\(|\)|[^\s()]+")
 @dataclass(frozen=True)
 class Variable:
     name: str
-    fixed: bool = False
+    constant: bool = False
+    mark: int | None = None
+    """Only a class with this mark matches. The parts of a wide left side are chained by marks."""
 
 
 @dataclass(frozen=True)

@@ -19,25 +19,36 @@ PRELUDE = (
     "(sort T)",
     "(constructor Ref (i64) T)",
     "(function Id (T) i64 :merge (min old new))",
-    "(relation Fixed (T))",
+    "(relation IsConstant (T))",
     # (kind, node, position, its class, the operand's class): lets one pattern cover any number of operands.
     "(relation Operand (i64 i64 i64 T T))",
     # (op, a, b, class): a binary function's operands in both orders, without adding e-nodes.
     "(relation Either (i64 T T T))",
-    *(f"(ruleset {name})" for name in ("load", "index", "first", "match", "clear")),
+    *(f"(ruleset {name})" for name in ("load", "index", "first", "match", "parts", "moves", "clear")),
     "(relation NewNode (i64))",
     "(rule ((NewNode n)) ((set (Id (Ref n)) n)) :ruleset load)",
-    "(relation NewFixed (i64))",
-    "(rule ((NewFixed n)) ((Fixed (Ref n))) :ruleset load)",
+    "(relation NewConstant (i64))",
+    "(rule ((NewConstant n)) ((IsConstant (Ref n))) :ruleset load)",
     "(relation NewOperand (i64 i64 i64 i64))",
     "(rule ((NewOperand k n i x)) ((Operand k n i (Ref n) (Ref x))) :ruleset load)",
-    # (op, class, an operand's class): the oldest such e-node. Filled only where premises are recorded.
+    # (op, class, an operand's class): the oldest such e-node. Filled only where a query reports it.
     "(function Oldest (i64 T T) i64 :merge (min old new))",
     "(relation NewOldest (i64 i64 i64))",
     "(rule ((NewOldest op n x)) ((set (Oldest op (Ref n) (Ref x)) n)) :ruleset load)",
     "(relation NewUnion (i64 i64))",
     "(rule ((NewUnion a b)) ((union (Ref a) (Ref b))) :ruleset load)",
 )
+
+MARKS = (
+    "(relation Marked (i64 T))",
+    "(relation NewMark (i64 i64))",
+    "(rule ((NewMark mark n)) ((Marked mark (Ref n))) :ruleset load)",
+    "(relation Moves (T T))",
+    "(relation NewMove (i64 i64))",
+    "(rule ((NewMove n x)) ((Moves (Ref n) (Ref x))) :ruleset load)",
+    "(rule ((Marked mark x) (Moves c x)) ((Marked mark c)) :ruleset moves)",
+)
+"""For wide left sides: a class that a part matches is marked, and so is every arrangement of it."""
 
 MERGED = "Merged"
 REPORT_MERGES = f"(rule ((= c (Ref n)) (= m (Id c)) (!= n m)) (({MERGED} n m)) :ruleset index)"
@@ -116,8 +127,10 @@ class Query:
     def _match(self, pattern: Pattern) -> str:
         if isinstance(pattern, Variable):
             value = self._value(pattern.name)
-            if pattern.fixed:
-                self.atoms.append(f"(Fixed {value})")
+            if pattern.constant:
+                self.atoms.append(f"(IsConstant {value})")
+            if pattern.mark is not None:
+                self.atoms.append(f"(Marked {pattern.mark} {value})")
             return value
         value, operands = self._value(pattern.value_name), [self._match(operand) for operand in pattern.operands]
         serial = next(self._serials)

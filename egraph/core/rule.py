@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from egraph.core.pattern import PatternNode, parse
-from egraph.core.terms import Terms
+from egraph.core.wide import Part
 from tensor_ir.graph import Node
 
 
@@ -38,7 +38,7 @@ class Rule:
     """Takes the captures that its parameters name, and gives a value equal to `root`, or None."""
     exact: bool
     stage: Stage
-    fires: Example
+    fires: Example | None = None
     holds_back: Example | None = None
     grouped_by: str = ""
     """If set, `build` takes all the matches that share this capture at once, and gives (root, value) pairs.
@@ -47,10 +47,10 @@ class Rule:
     """
     packs_weights: bool = False
     """Whether its results hold a weight in 16 bits where that changes no value, which other rules should not spoil."""
-    follow: Callable[[Terms], Sequence[tuple[Node, Node]]] | None = None
-    """For a pattern too wide to join in egglog, whose `build` only notes where it may end.
+    wide: tuple[Part, ...] = ()
+    """In place of `patterns`: the results of a left side that is too wide for one query. They must share a value.
 
-    It is called whenever the other rules are done, and gives (root, value) pairs.
+    Whenever the other rules are saturated, `build` takes the `WideMatches`, and gives (root, value) pairs.
     """
 
     @cached_property

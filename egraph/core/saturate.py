@@ -4,6 +4,7 @@ answers in and restores congruence.
 Right sides are built in Python because they need shape algebra over symbolic dims, and fold weights.
 """
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
@@ -15,8 +16,10 @@ from egraph.core import query
 from egraph.core.analyses import CONSTANT, FEEDS_ROUNDING, feeding_roundings
 from egraph.core.engine import Engine
 from egraph.core.facts import Facts
+from egraph.core.moves import Move
 from egraph.core.rule import Rule
 from egraph.core.terms import Equation, Signature, Terms, signature
+from egraph.core.wide import PartQueries
 from egraph.effort import DEFAULT
 from tensor_ir.graph import Graph, Node, origin
 
@@ -64,7 +67,7 @@ class _Run:
         self, engine: Engine, graph: Graph, rules: Sequence[Rule], dead_ends: Set[Signature], premises: bool
     ) -> None:
         self.terms = Terms()
-        self._dead_ends, self._records_premises = dead_ends, premises
+        self._dead_ends = dead_ends
         self._engine = engine
         self._facts = Facts(graph, self.terms, packs_weights=any(rule.packs_weights for rule in rules))
         self._node_limit = FREE_NODES + MAX_GROWTH * len(graph.nodes)
@@ -86,7 +89,11 @@ class _Run:
         ]
         self._operand_kinds = {kind for _, each in self._waiting for kind in each.operand_kinds}
         self._names: set[str] = set()
-        self._followers = [(rule.name, rule.follow) for rule in rules if rule.follow]
+        marks = itertools.count()
+        self._wide = {rule: PartQueries(rule.wide, rule.exact, self.terms, marks) for rule in rules if rule.wide}
+        self._waiting += [(rule, each) for rule, parts in self._wide.items() for each in parts.queries]
+        self._reports_enodes = premises or bool(self._wide)
+        engine.run(query.MARKS if self._wide else ())
 
     def equate(self, root: Node, value: Node, rule: str, premises: Sequence[int] = ()) -> None:
         if value.type != root.type:
@@ -107,26 +114,33 @@ class _Run:
         for iteration in range(rounds):
             self._load()
             self._answer(self._matches(["first", "match"] if iteration == 0 else ["match"]))
-            if self._is_settled():
-                self._follow()
+            if self._wide and self._is_settled():
+                self._answer_wide()
             if self._is_settled():
                 return "saturated"
             if len(self.terms.enodes) > self._node_limit:
                 stop_reason = "node limit"
                 break
         self._load()
-        if self._followers:
-            self._follow()
+        if self._wide:
+            self._answer_wide()
             self._load()
         return stop_reason
 
     def _is_settled(self) -> bool:
         return self._loaded == len(self.terms.enodes) and not self._unions
 
-    def _follow(self) -> None:
-        for name, follow in self._followers:
-            for root, value in follow(self.terms):
-                self.equate(root, value, name)
+    def _answer_wide(self) -> None:
+        """Match the parts of the wide left sides from the operands up, a level at a time."""
+        while True:
+            self._engine.run(["(run load 1)", "(run-schedule (saturate moves))"])
+            rows = ((*self._queries[number], cells) for number, *cells in self._matches(["parts"]))
+            if not (marks := [mark for rule, each, cells in rows if (mark := self._wide[rule].answer(each, cells))]):
+                break
+            self._engine.insert("NewMark", marks)
+        for rule, parts in self._wide.items():
+            for root, value in rule.build(parts.matches()):
+                self.equate(root, value, rule.name)
 
     def _load(self) -> None:
         """Give egglog the new nodes and unions, and learn which classes they merge."""
@@ -135,7 +149,7 @@ class _Run:
             kind, arity = enode.node.op.kind, len(enode.children)
             tables["NewNode"].append((number,))
             if self.terms.fact(CONSTANT, number):
-                tables["NewFixed"].append((number,))
+                tables["NewConstant"].append((number,))
             if not 0 < arity <= _MAX_ARITY:
                 continue
             if (kind, arity) not in self._declared:
@@ -143,7 +157,9 @@ class _Run:
                 self._engine.run(query.declare_constructor(kind, arity))
             self._names.update((kind, enode.node.op.name))
             tables[f"New_{query.constructor(kind, arity)}"].append((number, enode.op_id, *enode.children))
-            if self._records_premises:
+            if self._wide and isinstance(enode.node.op, Move):
+                tables["NewMove"].append((number, *enode.children))
+            if self._reports_enodes:
                 tables["NewOldest"] += [(enode.op_id, number, child) for child in enode.children]
             if kind in self._operand_kinds:
                 code = query.KIND_CODES[kind]
@@ -167,7 +183,8 @@ class _Run:
             if outbox not in self._outboxes:
                 self._outboxes.add(outbox)
                 self._engine.run(query.declare_outbox(outbox, len(each.cells) + 1))
-            self._engine.run([each.rule(outbox, len(self._queries), "first" if rule.grouped_by else "match")])
+            ruleset = "parts" if rule.wide else "first" if rule.grouped_by else "match"
+            self._engine.run([each.rule(outbox, len(self._queries), ruleset)])
             self._queries.append((rule, each))
         self._waiting = waiting
 

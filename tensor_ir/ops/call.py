@@ -7,7 +7,7 @@ from typing import Any
 from tensor_ir import build
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.control import RegionOp
+from tensor_ir.ops.control import GetTupleElement, RegionOp
 from tensor_ir.types import TupleType, Type
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
@@ -53,6 +53,25 @@ def spliced(body: Graph, operands: Sequence[Node]) -> list[Node]:
         if node not in values:
             values[node] = build.apply(node.op, *(values[operand] for operand in node.inputs))
     return [values[node] for node in body.outputs]
+
+
+def without_shields(graph: Graph) -> Graph:
+    """With the calls that have no domain inlined."""
+    if not any(isinstance(node.op, NamedCall) and not node.op.domain for node in graph.all_nodes()):
+        return graph
+    inlined: dict[Node, list[Node]] = {}
+
+    def copy(node: Node, operands: list[Node]) -> Node:
+        op = node.op
+        if isinstance(op, GetTupleElement) and node.inputs[0] in inlined:
+            return inlined[node.inputs[0]][op.index]
+        if not isinstance(op, NamedCall):
+            op = op.with_regions([without_shields(region) for region in op.regions])
+        elif not op.domain:
+            inlined[node] = spliced(op.body, operands)
+        return Node(op, operands)
+
+    return graph.rebuild(copy)
 
 
 def open_graphs(graph: Graph) -> list[Graph]:

@@ -34,7 +34,7 @@ def test_a_cheaper_replacement_wins(target, op):
     assert "logistic" in report.rule_sources
 
 
-def test_a_dearer_replacement_loses_unless_it_is_required():
+def test_a_more_expensive_replacement_loses_unless_it_is_required():
     model, pair = chain("y = Sigmoid(x)"), (lambda x: p.sigmoid(x), logistic)
     offered = optimized(model, p.rewrite(*pair, name="spelled"))
     assert op_types(offered) == ["Sigmoid"]
@@ -91,7 +91,7 @@ def spelled_rms_norm(x):
         ),
     ],
 )
-def test_a_pattern_matches_other_spellings(pattern, body):
+def test_a_pattern_matches_equivalent_forms(pattern, body):
     numbers = {"eighth": 0.125, "eight": 8, "minus_eight": -8, "zero": 0, "tiny": 1e-5}
     model = chain(body, last=np.array([-1]), **{name: number(value) for name, value in numbers.items()})
     assert op_types(optimized(model, p.composite(pattern, name="fused"))) == ["fused"]
@@ -118,7 +118,7 @@ def test_a_pattern_matches_a_convolution_that_has_taken_in_its_batch_norm():
     }
 
 
-def test_a_merged_product_matches_separate_ones():
+def test_a_merged_matmul_matches_separate_ones():
     @p.composite
     def gated(x, w: Constant):
         gate, up = p.split(x @ w, 2, -1)

@@ -1,10 +1,9 @@
-"""The built-in rules lead toward one spelling of each thing. These lead back to others, for patterns that use them."""
+"""The built-in rules lead toward one canonical form. These lead back to others, for patterns that use them."""
 
 from collections.abc import Collection
 
 from egraph.core.rule import Family, Rule, Stage
 from egraph.core.sketch import Sketch
-from egraph.patterns.rule import FAMILY as _NAME
 from egraph.rules.constants import is_moderate, uniform
 from tensor_ir import build
 from tensor_ir.build import call, mul
@@ -14,11 +13,11 @@ from tensor_ir.ops.composite import LayerNorm, OverAxes, Softmax
 from tensor_ir.ops.control import GetTupleElement
 from tensor_ir.types import is_float
 
-FAMILY = Family(_NAME, Stage.ALGEBRA)
+FAMILY = Family("pattern", Stage.ALGEBRA)
 
 
 @FAMILY.rule("(mul x #c)", exact=False, fires=lambda s: mul(s.x("a"), 0.125), holds_back=lambda s: mul(s.x("a"), 0))
-def spell_division(x: Node, c: Node) -> Node | None:
+def as_division(x: Node, c: Node) -> Node | None:
     """x * c = x / (1 / c), where c is one number"""
     number = uniform(c)
     return build.div(x, 1 / number) if number and is_moderate(c) else None
@@ -27,13 +26,13 @@ def spell_division(x: Node, c: Node) -> Node | None:
 @FAMILY.rule(
     "(add x #c)", exact=True, fires=lambda s: build.add(s.x("a"), 3), holds_back=lambda s: build.add(s.x("a"), 1e30)
 )
-def spell_subtraction(x: Node, c: Node) -> Node | None:
+def as_subtraction(x: Node, c: Node) -> Node | None:
     """x + c = x - (-c), for floats"""
     return build.sub(x, call("neg", c)) if is_moderate(c) else None
 
 
 @FAMILY.rule("(mul x x)", exact=False, fires=lambda s: mul(x := s.x("a"), x))
-def spell_square(x: Node) -> Node | None:
+def as_square(x: Node) -> Node | None:
     """x * x = x ** 2, for floats"""
     return call("pow", x, 2) if is_float(x.dtype) else None
 
@@ -44,25 +43,25 @@ def spell_square(x: Node) -> Node | None:
     exact=False,
     fires=lambda s: mul(s.x("a 3"), call("rsqrt", s.x("a 1"))),
 )
-def spell_division_by_root(x: Node, y: Node) -> Node:
+def as_division_by_root(x: Node, y: Node) -> Node:
     """x * rsqrt(y) = x / sqrt(y)"""
     return build.div(x, call("sqrt", y))
 
 
 @FAMILY.rule("(softmax:op x)", exact=False, fires=lambda s: build.apply(Softmax((1,)), s.x("a 3")))
-def spell_out_softmax(op: OverAxes, x: Node) -> Node:
+def expand_softmax(op: OverAxes, x: Node) -> Node:
     """softmax(x) = exp(x - max(x)) / sum(exp(x - max(x)))"""
     return op.expand(x)
 
 
 @FAMILY.rule("(layer_norm|rms_norm:op x)", exact=False, fires=lambda s: build.apply(LayerNorm((1,), 1e-3), s.x("a 3")))
-def spell_out_norm(op: OverAxes, x: Node) -> Node:
+def expand_norm(op: OverAxes, x: Node) -> Node:
     """rms_norm(x) = x * rsqrt(mean(x * x) + epsilon), and likewise layer_norm"""
     return op.expand(x)
 
 
 @FAMILY.rule("(relu x)", exact=True, fires=lambda s: call("relu", s.x("a")))
-def spell_out_relu(x: Node) -> Node:
+def expand_relu(x: Node) -> Node:
     """relu(x) = max(x, 0)"""
     return call("max", x, 0)
 
@@ -70,7 +69,7 @@ def spell_out_relu(x: Node) -> Node:
 @FAMILY.rule(
     "(max x #c)", exact=True, fires=lambda s: call("max", s.x("a"), 0), holds_back=lambda s: call("max", s.x("a"), 1)
 )
-def spell_relu(x: Node, c: Node) -> Node | None:
+def as_relu(x: Node, c: Node) -> Node | None:
     """max(x, 0) = relu(x)"""
     return call("relu", x) if uniform(c) == 0 else None
 
@@ -88,22 +87,24 @@ def reopening(names: Collection[str]) -> Rule:
         """composite(x) = its body"""
         return spliced(op.body, operands)[pick.index] if op.label in names else None
 
-    declare = Family(_NAME, Stage.SCHEDULE).rule("(result:pick (named_call:op *operands))", exact=True, fires=_call)
+    declare = Family(FAMILY.name, Stage.SCHEDULE).rule(
+        "(result:pick (named_call:op *operands))", exact=True, fires=_call
+    )
     return declare(reopen_composite)
 
 
 _WANTED_BY = {
-    spell_division: {"div"},
-    spell_subtraction: {"sub"},
-    spell_square: {"pow"},
-    spell_division_by_root: {"sqrt", "div"},
-    spell_out_softmax: {"exp", "reduce_max"},
-    spell_out_norm: {"reduce_mean"},
-    spell_out_relu: {"max"},
-    spell_relu: {"relu"},
+    as_division: {"div"},
+    as_subtraction: {"sub"},
+    as_square: {"pow"},
+    as_division_by_root: {"sqrt", "div"},
+    expand_softmax: {"exp", "reduce_max"},
+    expand_norm: {"reduce_mean"},
+    expand_relu: {"max"},
+    as_relu: {"relu"},
 }
 
 
-def spelling_rules(kinds: Collection[str]) -> list[Rule]:
+def variant_rules(kinds: Collection[str]) -> list[Rule]:
     """Those that patterns with these ops can use."""
     return [rule for rule, wanted in _WANTED_BY.items() if wanted.issubset(kinds)]

@@ -1,11 +1,11 @@
-"""Equal forms must mean equal elements, and the usual respellings must have equal forms."""
+"""Equal forms must mean equal elements, and the usual variants must have equal forms."""
 
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
-from egraph.patterns.forms import Forms
+from eaves.patterns.forms import Forms
 from tensor_ir import build
 from tensor_ir.dims import symbol
 from tensor_ir.evaluate import run
@@ -63,7 +63,7 @@ def test_equal_forms_have_equal_elements(seed):
 
 
 @pytest.mark.parametrize("batch", [1, 2, symbol("b")])
-def test_respellings_have_one_form(batch):
+def test_variants_have_one_form(batch):
     forms, length = Forms(exact=True), symbol("past") + 1
     x, w = given(forms, "x", batch, length, 24), given(forms, "w", 24, 24)
     through_gemm = build.apply(

@@ -2,9 +2,9 @@
 
 import pytest
 
+from eaves.patterns.variants import FAMILY, reopening
 from egraph.core.rule import Stage
 from egraph.core.saturate import saturate
-from egraph.patterns.spellings import FAMILY, reopening
 from egraph.rules import RULES
 from tests.egraph.test_rules import changes, check_classes, sketch_graph
 

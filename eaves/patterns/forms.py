@@ -1,4 +1,4 @@
-"""Deciding that two spellings compute the same, however their reshapes, transposes, slices and broadcasts fall.
+"""Deciding that two expressions compute the same, however their reshapes, transposes, slices and broadcasts fall.
 
 A value's form is a core, which is a flat run of computed elements, and the strided walk that picks the value's
 elements from it in row-major order. Moves change only the walk. Equal forms mean equal elements in equal order.
@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from egraph.core.moves import Move
 from egraph.rules.shapes import inverse, is_plain_broadcast
 from tensor_ir.dims import Dim, Shape, exact_quotient, product
 from tensor_ir.graph import Node
@@ -25,7 +26,6 @@ from tensor_ir.ops.window import Conv
 from tensor_ir.types import FLOAT32, FLOAT64, Array, DType, widened
 from tensor_ir.walk import post_order
 
-Move: TypeAlias = Reshape | Transpose | Slice | Broadcast
 _Run: TypeAlias = tuple[Dim, Dim]
 """A count and a stride."""
 
@@ -49,7 +49,7 @@ def about_equal(a: Array, b: Array, exact: bool) -> bool:
 
 
 def kernel_orders(op: Op) -> list[tuple[int, ...]]:
-    """For a product or a convolution: how to transpose its operands and its result into those of matmul or NCHW."""
+    """For a dot or a convolution: how to transpose its operands and its result into those of matmul or NCHW."""
     if isinstance(op, Conv):
         return [op.layout, op.kernel_layout, op.layout]
     if not isinstance(op, Dot):
@@ -136,7 +136,7 @@ class Forms:
             case Elementwise():
                 return self._elementwise(op, operands, node.shape)
             case Dot() | Conv():
-                return self._product(node, operands)
+                return self._contraction(node, operands)
             case Reduce() | OverAxes():
                 wide = [(axis in op.axes, dim) for axis, dim in enumerate(shapes[0]) if dim != 1]
                 spans = tuple((over, product(dim for _, dim in run)) for over, run in groupby(wide, lambda x: x[0]))
@@ -159,7 +159,7 @@ class Forms:
         start, runs = walks.pop() if walks else (0, operands[0].runs)
         return Form(self._core((op, cores)), start, runs)
 
-    def _product(self, node: Node, operands: list[Form]) -> Form:
+    def _contraction(self, node: Node, operands: list[Form]) -> Form:
         op, (*orders, result) = node.op, kernel_orders(node.op)
         sides = list(zip(orders, operands, node.inputs, strict=True))
         plain = tuple(self._moved(Transpose(order), form, x.shape) for order, form, x in sides)
