@@ -42,8 +42,7 @@ def multiply_weights_first(outer: Dot, inner: Dot, x: Node, first: Node, second:
     return both and build.apply(Dot.of(left, kept, range(outer.rank)), x, both)
 
 
-def _branches(s: Sketch, equation: str) -> Node:
-    x = s.x("3 3")
+def _branches(s: Sketch, x: Node, equation: str) -> Node:
     return add(add(matmul(x, s.w("3 4")), s.w("4")), s.dot(equation, x, s.w("4 3")))
 
 
@@ -51,8 +50,8 @@ def _branches(s: Sketch, equation: str) -> Node:
     "(add (dot:op x #weight) (dot:other x #extra))",
     "(add (add (dot:op x #weight) #bias) (dot:other x #extra))",
     exact=False,
-    fires=lambda s: _branches(s, "ik,jk->ij"),
-    holds_back=lambda s: _branches(s, "ki,jk->ij"),
+    fires=lambda s: _branches(s, s.x("a 3"), "ik,jk->ij"),
+    holds_back=lambda s: _branches(s, s.x("3 3"), "ki,jk->ij"),
 )
 def add_weights_first(op: Dot, other: Dot, x: Node, weight: Node, extra: Node, bias: Node | None = None) -> Node | None:
     """dot(x, a) + dot(x, b) = dot(x, a + b), with or without a bias between them"""

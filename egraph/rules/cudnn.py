@@ -142,10 +142,17 @@ def attention_by_cudnn(
     return build.transpose(build.reshape(mixed, (sizes[label] for label in order)), inverse(order))
 
 
+def _fused(s: Sketch, heads_first: bool) -> Node:
+    op = FusedAttention(0.5, heads_first=heads_first)
+    q, k, v = (s.x(f"b h {length} 8" if heads_first else f"b {length} h 8") for length in "i33")
+    return build.apply(op, q, k, v, s.x("b 1 i 3"))
+
+
 @FAMILY.rule(
     "(fused_attention:op *operands)",
     exact=False,
-    fires=lambda s: build.apply(FusedAttention(0.5), s.x("b i h 8"), s.x("b 3 h 8"), s.x("b 3 h 8"), s.x("b 1 i 3")),
+    fires=lambda s: _fused(s, False),
+    holds_back=lambda s: _fused(s, True),
 )
 def cudnn_heads_first(op: FusedAttention, operands: tuple[Node, ...]) -> Node | None:
     """fused_attention(q, k, v) = the same with the heads before the positions, transposed back"""

@@ -80,7 +80,7 @@ def reshape_into_dot(root: Node, op: Dot, operands: Sequence[Node], position: in
 @FAMILY.rule(
     "(dot:op a@(reshape x) b@(reshape y))",
     exact=False,
-    fires=lambda s: s.dot("bik,bkj->bij", s.reshape(s.x("1 2 3 4 5"), "6 4 5"), s.reshape(s.x("1 2 3 5 7"), "6 5 7")),
+    fires=lambda s: s.dot("bik,bkj->bij", s.reshape(s.x("1 2 3 i 5"), "6 i 5"), s.reshape(s.x("1 2 3 5 7"), "6 5 7")),
     holds_back=lambda s: s.dot("bik,bkj->bij", s.reshape(s.x("2 3 4 5"), "6 4 5"), s.reshape(s.x("3 2 5 7"), "6 5 7")),
 )
 def reshape_pair_into_dot(root: Node, op: Dot, a: Node, b: Node, x: Node, y: Node) -> Node | None:
@@ -93,6 +93,7 @@ def reshape_pair_into_dot(root: Node, op: Dot, a: Node, b: Node, x: Node, y: Nod
     "(dot:op *operands (reshape x@(broadcast source)))",
     exact=False,
     fires=lambda s: s.dot("hik,hjk->hij", s.x("6 i k"), s.reshape(s.broadcast(s.x("2 1 j k"), "2 3 j k"), "6 j k")),
+    holds_back=lambda s: s.dot("ik,jk->ij", s.x("i 4"), s.reshape(s.broadcast(s.x("1 6"), "2 6"), "3 4")),
 )
 def repeated_heads_into_dot(root: Node, op: Dot, operands: Sequence[Node], position: int, x: Node) -> Node | None:
     """dot(y, reshape(broadcast(x))) = reshape(dot'(reshape(y), broadcast(x))), which lays the broadcast bare"""

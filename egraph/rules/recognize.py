@@ -58,7 +58,7 @@ def recognize_rms_norm(x: Node, mean: Reduce, epsilon: Node) -> Node | None:
 
 
 def _centred_norm(s: Sketch, axis: int) -> Node:
-    x = s.x("3 3")
+    x = s.x("3 3 c")
     return build.apply(RmsNorm((1,), 1e-3), sub(x, reduce("mean", x, [axis])))
 
 

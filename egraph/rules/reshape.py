@@ -51,7 +51,7 @@ def _fill_units(order: Sequence[int], shape: Shape) -> list[int]:
 @FAMILY.rule(
     "(transpose:move middle@(reshape x))",
     exact=True,
-    fires=lambda s: transpose(s.reshape(s.x("2 3 4*5"), "1 2*3 4 5"), (0, 2, 3, 1)),
+    fires=lambda s: transpose(s.reshape(s.x("a 3 4*5"), "1 a*3 4 5"), (0, 2, 3, 1)),
     holds_back=lambda s: transpose(s.reshape(s.x("2 3*4"), "2 3 4"), (1, 0, 2)),
     stage=Stage.SCHEDULE,
 )
@@ -68,7 +68,7 @@ def reshape_below_transpose(root: Node, move: Transpose, middle: Node, x: Node) 
 @FAMILY.rule(
     "(reshape middle@(transpose:move x))",
     exact=True,
-    fires=lambda s: s.reshape(transpose(s.x("2 3 4*5"), (2, 0, 1)), "4 5 1 2*3"),
+    fires=lambda s: s.reshape(transpose(s.x("a 3 4*5"), (2, 0, 1)), "4 5 1 a*3"),
     holds_back=lambda s: s.reshape(transpose(s.x("2 3 4"), (1, 0, 2)), "3 2*4"),
     stage=Stage.SCHEDULE,
 )
@@ -146,7 +146,7 @@ def sink_reshape_through_norm(root: Node, op: OverAxes, x: Node) -> Node | None:
 @FAMILY.rule(
     "(reshape middle@(broadcast x))",
     exact=True,
-    fires=lambda s: s.reshape(s.broadcast(s.x("1 1 6"), "4 5 6"), "4*5 2 3"),
+    fires=lambda s: s.reshape(s.broadcast(s.x("c 1 1 6"), "c 4 5 6"), "c 4*5 2 3"),
     holds_back=lambda s: s.reshape(s.broadcast(s.x("2 1"), "2 3"), "6"),
 )
 def reshape_above_broadcast(root: Node, middle: Node, x: Node) -> Node | None:

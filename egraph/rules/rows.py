@@ -95,6 +95,7 @@ def gather_above_transpose(lookup: Gather, table: Node, move: Transpose, x: Node
     "(gather:lookup (gather:first table #earlier) #numbers)",
     exact=True,
     fires=lambda s: _looked_up(_rows(s.x("4 c"), build.constant([3, 2, 1, 0, 0, 2], INT32))),
+    holds_back=lambda s: _looked_up(build.apply(Gather(1), s.x("6 3"), build.constant([2, 0], INT32))),
 )
 def compose_gathers(lookup: Gather, first: Gather, table: Node, earlier: Node, numbers: Node) -> Node | None:
     """gather(gather(x, i), j) = gather(x, gather(i, j))"""

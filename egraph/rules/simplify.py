@@ -3,7 +3,7 @@
 import numpy as np
 
 from egraph.core.rule import Family, Stage
-from egraph.rules.constants import is_moderate, may_reassociate, uniform
+from egraph.rules.constants import elements, is_moderate, may_reassociate, uniform
 from tensor_ir import build
 from tensor_ir.build import call, mul
 from tensor_ir.dims import product
@@ -172,4 +172,5 @@ def spell_mean(op: Reduce, x: Node, c: Node) -> Node | None:
 )
 def spell_nan_guard(x: Node, zero: Node) -> Node | None:
     """select(is_nan(x), 0, x) = zero_if_nan(x)"""
-    return call("zero_if_nan", x) if uniform(zero) == 0 else None
+    zeros = elements(zero)
+    return call("zero_if_nan", x) if zeros is not None and not zeros.any() and not np.signbit(zeros).any() else None

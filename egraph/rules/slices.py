@@ -108,7 +108,12 @@ def gather_by_list(root: Node, lookup: Gather, x: Node, indices: Node, facts: Fa
     return build.reshape(build.apply(lookup, x, build.reshape(indices, [product(indices.shape)])), root.shape)
 
 
-@FAMILY.rule(*_cuts_of("(broadcast x)"), exact=True, fires=lambda s: _cut_twice(s, s.broadcast(s.x("1 5"), "4 5"), 1))
+@FAMILY.rule(
+    *_cuts_of("(broadcast x)"),
+    exact=True,
+    fires=lambda s: _cut_twice(s, s.broadcast(s.x("1 5 c"), "4 5 c"), 1),
+    holds_back=lambda s: build.apply(Gather(1), s.broadcast(s.x("1 5"), "4 5"), s.x("2 2", INT32)),
+)
 def slice_above_broadcast(
     root: Node, cut: Slice | Gather, whole: Node, x: Node, indices: Node | None = None
 ) -> Node | None:
@@ -122,7 +127,7 @@ def slice_above_broadcast(
 @FAMILY.rule(
     *_cuts_of("(elementwise|softmax|layer_norm|rms_norm|reduce:op *operands)"),
     exact=True,
-    fires=lambda s: _cut_twice(s, build.apply(Softmax((1,)), s.x("4 3")), 0),
+    fires=lambda s: _cut_twice(s, build.apply(Softmax((1,)), s.x("4 a")), 0),
     holds_back=lambda s: _cut_twice(s, build.apply(Softmax((1,)), s.x("3 4")), 1),
 )
 def hoist_slice(
@@ -138,7 +143,7 @@ def hoist_slice(
 @FAMILY.rule(
     *_cuts_of("(reshape x)"),
     exact=True,
-    fires=lambda s: _cut_twice(s, s.reshape(s.x("2 3 5"), "6 1 5"), 2),
+    fires=lambda s: _cut_twice(s, s.reshape(s.x("a 3 5"), "3*a 1 5"), 2),
     holds_back=lambda s: _cut_twice(s, s.reshape(s.x("2 3 5"), "6 5"), 0),
 )
 def slice_above_reshape(
@@ -151,15 +156,20 @@ def slice_above_reshape(
     return build.reshape(_cut(x, cut, {axis: kept[axis] for axis in axes}, indices), root.shape)
 
 
-def _cut_product(s: Sketch) -> Node:
-    def product_() -> Node:
+def _cut_matmul(s: Sketch) -> Node:
+    def matmul() -> Node:
         return s.dot("bik,bjk->bij", s.x("3 4 k"), s.x("3 5 k"))
 
-    picked = build.apply(Gather(2), product_(), build.constant([4, 1], INT32))
-    return build.add(slice_(product_(), (1, 0, 4), (1, 1, 2), (1, 1, -2)), picked)
+    picked = build.apply(Gather(2), matmul(), build.constant([4, 1], INT32))
+    return build.add(slice_(matmul(), (1, 0, 4), (1, 1, 2), (1, 1, -2)), picked)
 
 
-@FAMILY.rule(*_cuts_of("(dot:op a b)"), exact=False, fires=_cut_product)
+@FAMILY.rule(
+    *_cuts_of("(dot:op a b)"),
+    exact=False,
+    fires=_cut_matmul,
+    holds_back=lambda s: build.add(y := build.matmul(s.x("3 k"), s.x("k 4")), slice_axis(y, 0, 1, 1)),
+)
 def slice_above_dot(
     cut: Slice | Gather, whole: Node, op: Dot, a: Node, b: Node, facts: Facts, indices: Node | None = None
 ) -> Node | None:

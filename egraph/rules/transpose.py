@@ -52,6 +52,7 @@ def compose_transposes(x: Node, inner: Transpose, outer: Transpose) -> Node:
     f"({_SINKS_THROUGH}:op *operands (transpose:move x))",
     exact=True,
     fires=lambda s: build.reduce("max", build.sub(s.x("b c a"), transpose(s.x("a b c"), (1, 2, 0))), [0]),
+    holds_back=lambda s: build.call("neg", transpose(s.x("a 1 c"), (1, 0, 2))),
 )
 def sink_transpose(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
     """f(transpose(x, p), y) = transpose(f'(x, transpose(y, p^-1)), p)"""
@@ -61,7 +62,7 @@ def sink_transpose(op: Op, operands: Sequence[Node], position: int, move: Transp
 @FAMILY.rule(
     "(elementwise|slice|pad:op *operands (transpose:move x))",
     exact=True,
-    fires=lambda s: build.sub(s.w("2 3"), transpose(s.x("3 2"), (1, 0))),
+    fires=lambda s: build.sub(s.w("2 1"), transpose(s.x("a 2"), (1, 0))),
     holds_back=lambda s: build.sub(s.x("2 3"), transpose(s.x("3 2"), (1, 0))),
     stage=Stage.ALGEBRA,
 )
@@ -86,6 +87,7 @@ def _sunk(op: Op, operands: Sequence[Node], position: int, move: Transpose, x: N
     fires=lambda s: transpose(
         build.pad(build.concat([s.x("a b c"), s.x("a d c")], 1), (1, 0, 2), (0, 3, 0)), (1, 2, 0)
     ),
+    holds_back=lambda s: transpose(build.call("neg", s.x("a 1 c")), (1, 0, 2)),
 )
 def hoist_transpose(root: Node, move: Transpose, op: Op, operands: Sequence[Node]) -> Node | None:
     """transpose(f(x, y), p) = f'(transpose(x, p), transpose(y, p))"""
@@ -150,7 +152,7 @@ def transpose_out_of_dot(root: Node, move: Transpose, op: Dot, a: Node, b: Node)
 @FAMILY.rule(
     "(dot:op a b)",
     exact=False,
-    fires=lambda s: s.dot("ibk,jbk->ijb", s.x("3 2 4"), s.x("5 2 4")),
+    fires=lambda s: s.dot("ibk,jbk->ijb", s.x("i 2 4"), s.x("5 2 4")),
     holds_back=lambda s: s.dot("bik,bjk->bij", s.x("b i k"), s.x("b j k")),
 )
 def expose_dot_transposes(root: Node, op: Dot, a: Node, b: Node) -> Node | None:

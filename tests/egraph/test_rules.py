@@ -1,6 +1,9 @@
 """Every rule against the reference evaluator: whatever it puts in one class must have one value."""
 
 import string
+from functools import partial
+from types import NoneType
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -8,11 +11,17 @@ import pytest
 from egraph.core.saturate import saturate
 from egraph.core.sketch import Sketch
 from egraph.rules import RULES, select_rules
-from tensor_ir.binding import bind
+from tensor_ir import build
+from tensor_ir.binding import bind, symbols_in
 from tensor_ir.dims import symbol
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.leaves import ConstantOp
+from tensor_ir.types import is_float
+
+NEED_STATIC_SHAPES = {"attention-by-cudnn"}
+SPECIAL_VALUES = [np.inf, -np.inf, np.nan, 0.0, -0.0]
 
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
@@ -27,11 +36,30 @@ def sketch_graph(example, seed, symbolic):
     return sketch.graph([example(sketch)]), sizes
 
 
-def check_classes(graph, terms, sizes, exact):
+def with_special_values(array, generator):
+    """With infinities, NaNs and zeros of both signs in some places: now in few, and now in most."""
+    if not is_float(array.dtype):
+        return array
+    specials = generator.choice(generator.permutation(SPECIAL_VALUES)[: generator.integers(2, 6)], array.shape)
+    return np.where(generator.random(array.shape) < generator.choice([0.2, 0.9]), specials, array).astype(array.dtype)
+
+
+def with_constants(graph, change):
+    def changed(node, operands):
+        if isinstance(node.op, ConstantOp) and is_float(node.dtype):
+            return build.constant(change(node.op.weight.load()), node.dtype)
+        return Node(node.op, operands)
+
+    return graph.rebuild(changed)
+
+
+def check_classes(graph, terms, sizes, exact, change_input=lambda array: array):
     """Run each e-node on its children's values, and compare it with its class."""
     generator = np.random.default_rng(0)
     types = [bind(node.type, sizes) for node in graph.inputs]
-    inputs = [np.asarray(2 * generator.standard_normal(type_.shape)).astype(type_.dtype) for type_ in types]
+    inputs = [
+        change_input(np.asarray(2 * generator.standard_normal(type_.shape)).astype(type_.dtype)) for type_ in types
+    ]
     for number, enodes in terms.classes().items():
         if len(enodes) == 1:
             continue
@@ -44,6 +72,8 @@ def check_classes(graph, terms, sizes, exact):
             np.testing.assert_allclose(
                 values.astype(float), wanted.astype(float), rtol=0, atol=limit, err_msg=enode.rule
             )
+            if exact and is_float(wanted.dtype):
+                assert (np.signbit(values) == np.signbit(wanted))[wanted == 0].all(), "a zero changed its sign"
 
 
 def changes(graph, rule):
@@ -57,6 +87,18 @@ def test_rule_fires_on_its_example(rule):
     assert changes(sketch_graph(rule.fires, 0, symbolic=False)[0], rule)
 
 
+@each_rule
+def test_rule_fires_at_symbolic_sizes(rule):
+    graph, _ = sketch_graph(rule.fires, 0, symbolic=True)
+    assert symbols_in(tuple(graph.input_types.values())), "put a letter in a shape of `fires`"
+    assert changes(graph, rule) == (rule.name not in NEED_STATIC_SHAPES)
+
+
+@each_rule
+def test_a_guarded_rule_has_an_example_that_it_refuses(rule):
+    assert rule.holds_back or NoneType not in get_args(get_type_hints(rule.build)["return"])
+
+
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule.holds_back], ids=lambda rule: rule.name)
 def test_guard_holds_the_rule_back(rule):
     assert not changes(sketch_graph(rule.holds_back, 0, symbolic=False)[0], rule)
@@ -68,6 +110,16 @@ def test_rule_keeps_values(rule, symbolic):
     for seed in range(5):
         graph, sizes = sketch_graph(rule.fires, seed, symbolic)
         check_classes(graph, saturate(graph, [rule]).terms, sizes, rule.exact)
+
+
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.exact], ids=lambda rule: rule.name)
+def test_exact_rule_keeps_infinities_nans_and_signed_zeros(rule):
+    for seed in range(6):
+        graph, sizes = sketch_graph(rule.fires, seed, symbolic=False)
+        special = partial(with_special_values, generator=np.random.default_rng(seed))
+        if seed % 3:
+            graph = with_constants(graph, special if seed % 3 == 1 else lambda x: np.where(x == 0, -0.0, x))
+        check_classes(graph, saturate(graph, [rule]).terms, sizes, exact=True, change_input=special)
 
 
 @each_rule

@@ -47,16 +47,16 @@ def norm_kernel(op: LayerNorm | RmsNorm | Softmax, x: Node) -> Node | None:
 
 
 def _group_norm(s: Sketch, shape: str) -> Node:
-    grouped = s.reshape(s.x("2 6 3 5"), shape)
-    return s.reshape(build.apply(LayerNorm((2,), 1e-5), grouped), "2 6 3 5")
+    grouped = s.reshape(s.x("b 6 3 5"), shape)
+    return s.reshape(build.apply(LayerNorm((2,), 1e-5), grouped), "b 6 3 5")
 
 
 @FAMILY.rule(
     "(reshape grouped@(layer_norm:op (reshape x)))",
     "grouped@(layer_norm:op x)",
     exact=False,
-    fires=lambda s: _group_norm(s, "2 3 30"),
-    holds_back=lambda s: _group_norm(s, "2 5 18"),
+    fires=lambda s: _group_norm(s, "b 3 30"),
+    holds_back=lambda s: _group_norm(s, "b 5 18"),
 )
 def group_norm_kernel(root: Node, op: LayerNorm, grouped: Node, x: Node) -> Node | None:
     """group_norm(x) = a kernel on x with its channels last, and likewise the instance norm"""
@@ -94,7 +94,7 @@ def pool_kernel(op: Pool, x: Node) -> Node | None:
 @FAMILY.rule(
     "(reduce|transpose|concat:op *operands)",
     exact=False,
-    fires=lambda s: build.reduce("mean", build.transpose(s.x("2 50 800"), (0, 2, 1)), [1]),
+    fires=lambda s: build.reduce("mean", build.transpose(s.x("b 100 800"), (0, 2, 1)), [1]),
     holds_back=lambda s: build.reduce("sum", s.x("2 3 800"), [0, 2]),
 )
 def memory_kernel(root: Node, op: Reduce | Transpose | Concat, operands: Sequence[Node]) -> Node | None:
