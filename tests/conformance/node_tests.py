@@ -24,6 +24,13 @@ LEADING_SHAPE_LIKE = {"ConstantOfShape": 1, "MelWeightMatrix": 5, "Loop": 2}
 """How many of these ops' first operands do so too."""
 NARROW_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 """ONNX's 1e-3 is about one rounding step of these types, or less. These are the limits that verification uses."""
+REFUSED_OPS = {
+    *("Compress", "NonMaxSuppression", "NonZero", "Unique"),  # Their results' sizes depend on values.
+    *("DequantizePacked", "ImageDecoder", "TfIdfVectorizer"),
+}
+REFUSED_CASES = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+"""With the cases of those ops, all that XLA's targets refuse. An older onnx lacks some of them."""
+LISTED_UP_TO_OPSET = 29
 OUTCOMES = {
     "passed": "gives the expected values",
     "refused": "gets a message that names the node and the cause",
@@ -44,6 +51,15 @@ class Case:
     expected: list
     rtol: float
     atol: float
+
+    @property
+    def refused(self):
+        return self.op in REFUSED_OPS or self.name in REFUSED_CASES
+
+    @property
+    def newer_than_the_lists(self):
+        """A later onnx may bring ops that Eaves has yet to learn."""
+        return any(each.version > LISTED_UP_TO_OPSET for each in self.model.opset_import if not each.domain)
 
     @property
     def random(self):
