@@ -1,4 +1,4 @@
-"""Moving work out of loops."""
+"""Loop-invariant code motion."""
 
 from dataclasses import replace
 
@@ -13,14 +13,14 @@ from tensor_ir.types import is_integer
 
 
 def _can_move(node: Node, known_symbols: set[str]) -> bool:
-    """A loop may run no turn at all, so what could fail stays inside."""
+    """A loop may run no iteration at all, so what could fail stays inside."""
     op = node.op
     may_fail = op.has(Trait.MAY_FAIL) and any(is_integer(operand.dtype) for operand in node.inputs)
     return op.foldable and not may_fail and symbols_in((op, node.type)) <= known_symbols
 
 
 def _invariants(body: Graph, captured: dict[Node, Node], known_symbols: set[str]) -> dict[Node, Node]:
-    """For each value that the loop needs and that no turn changes, the same value built outside."""
+    """For each loop-invariant value that the loop needs, the same value built outside."""
     outside = dict(captured)
     for node in body.nodes:
         movable = compact_weight(node) is not None or _can_move(node, known_symbols)

@@ -84,7 +84,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def slice_(x: Node, starts: Iterable[Dim], sizes: Iterable[Dim], steps: Iterable[int]) -> Node:
     sizes = tuple(sizes)
-    # A step means nothing for one element, so such slices get one spelling.
+    # A step means nothing for one element, so such slices get one canonical form.
     op = Slice(tuple(starts), sizes, tuple(1 if size == 1 else step for size, step in zip(sizes, steps, strict=True)))
     return apply(op, x) if op.cut_axes(x.shape) else x
 

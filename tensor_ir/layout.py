@@ -116,7 +116,7 @@ class LayoutChange:
 def layout_transform(x: Node, change: str | LayoutChange) -> Node:
     """x in another layout, as in `layout_transform(x, "NCHW->NCHW4c")`.
 
-    It is spelled with transposes and a reshape, so that every rule for those applies to it.
+    It is built from transposes and a reshape, so that every rule for those applies to it.
     """
     change = LayoutChange.parse(change) if isinstance(change, str) else change
     source, target, shape = change.source, change.target, change.shape(x.shape)

@@ -14,7 +14,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.kernels.integer import ByteKernel
 from tensor_ir.ops.window import Conv
-from tensor_ir.steps import before_steps
+from tensor_ir.rounding import before_roundings
 from tensor_ir.types import is_float
 
 T = TypeVar("T")
@@ -57,4 +57,4 @@ def feeding_roundings(graph: Graph) -> list[Node]:
         is_sum |= isinstance(node.op, ByteKernel) and node.op.epilogue.scale  # It stands for one of floats.
         if is_sum or any(operand in summed for operand in node.inputs):
             summed.add(node)
-    return [node for node in before_steps(graph) - summed if node.inputs]
+    return [node for node in before_roundings(graph) - summed if node.inputs]

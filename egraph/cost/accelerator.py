@@ -68,9 +68,9 @@ class Accelerator:
                 seconds = passes * self._launch + kernels.moving((passes + 1) * read)
                 return [Offer(FUSED, stored, seconds + kernels.computing(result.size), (passes + 1) * read)]
             case Dot() | ByteDot():
-                return self._product(kernels.dot(op if isinstance(op, Dot) else op.dot, *types), result, types)
+                return self._matmul(kernels.dot(op if isinstance(op, Dot) else op.dot, *types), result, types)
             case Conv():
-                return self._product(kernels.conv(op, result, *types), result, types)
+                return self._matmul(kernels.conv(op, result, *types), result, types)
             case FusedAttention() if not self._is_tpu and op.fits_cudnn(*types):
                 return [Offer(STORED, stored, kernels.fused_attention(op, result, *types), moved)]
             case Patches():
@@ -82,7 +82,7 @@ class Accelerator:
         seconds = max(kernels.computing(op.flops(result, *types)), kernels.moving(moved))
         return [Offer(STORED, stored, self._launch + seconds, moved)]
 
-    def _product(self, seconds: float, result: TensorType, operands: Sequence[TensorType]) -> list[Offer]:
+    def _matmul(self, seconds: float, result: TensorType, operands: Sequence[TensorType]) -> list[Offer]:
         moved = result.nbytes + sum(x.nbytes for x in operands)
         offers = [Offer(STORED, (STORED, STORED), seconds, moved)]
         if self._is_tpu:

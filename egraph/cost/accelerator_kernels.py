@@ -1,4 +1,4 @@
-"""The time of a GPU's or a TPU's products and convolutions."""
+"""The time of a GPU's or a TPU's matmuls and convolutions."""
 
 import math
 from dataclasses import dataclass
@@ -32,19 +32,19 @@ class AcceleratorKernels:
         result = op.infer(a, b)
         seconds = self._kernel(self._multiplying(op, a, b), a, b, result)
         if self.profile.platform == "gpu":
-            # cuBLAS takes batches of matrices. A TPU's products take any order of axes.
+            # cuBLAS takes batches of matrices. A TPU's matmuls take any order of axes.
             copied = [x for x, labels in ((a, op.left), (b, op.right)) if not operand_is_direct(op, labels, x.shape)]
             copied += [] if result_is_direct(op, result.shape) else [result]
             seconds += sum(self.profile.launch_seconds + self.moving(2 * x.nbytes) for x in copied)
         return seconds
 
     def conv(self, op: Conv, result: TensorType, x: TensorType, kernel: TensorType) -> float:
-        """XLA picks a convolution's layout itself, so every spelling costs the same."""
+        """XLA picks a convolution's layout itself, so every layout costs the same."""
         features, depth, *window = static(kernel.shape[axis] for axis in op.kernel_layout)
         rows, taps = result.size // max(features, 1), math.prod(window)
         if depth == 1 and op.groups > 1:
             seconds = self.computing(op.flops(result, x, kernel))
-        elif self.profile.platform == "tpu":  # A product for each tap.
+        elif self.profile.platform == "tpu":  # A matmul for each tap.
             seconds = op.groups * taps * self._matrices(x.dtype, rows, features // op.groups, depth)
         else:
             seconds = op.groups * self._matrices(x.dtype, rows, features // op.groups, depth * taps)

@@ -13,7 +13,7 @@ _BUILTIN_FOLDER = Path(__file__).with_name("accelerators")
 
 
 class AcceleratorPeaks(Table):
-    """Of dense products in each type, of those with a single row, and of other arithmetic."""
+    """Of dense matmuls in each type, of those with a single row, and of other arithmetic."""
 
     float64: PositiveFloat
     float32: PositiveFloat
@@ -26,7 +26,7 @@ class AcceleratorPeaks(Table):
 
 
 class Tile(Table):
-    """A product's sizes are padded to multiples of these."""
+    """A matmul's sizes are padded to multiples of these."""
 
     rows: PositiveInt
     columns: PositiveInt

@@ -1,4 +1,4 @@
-"""Which spellings of a `Dot` a matrix kernel can run without copying."""
+"""Which axis orders of a `Dot` a matmul kernel can run without copying."""
 
 from collections.abc import Sequence
 

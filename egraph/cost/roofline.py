@@ -33,7 +33,7 @@ from tensor_ir.types import TensorType, TupleType, Type, is_float, is_integer
 
 FUSED = "fused"
 _SWAPPED = "swapped"
-"""A large matrix, such as a tied embedding, whose transpose XLA leaves to the product that reads it."""
+"""A large matrix, such as a tied embedding, whose transpose XLA leaves to the matmul that reads it."""
 _VIEW = "view"
 """Whole rows of a stored tensor in another order, which some of Eaves's kernels read where they lie."""
 _SATURATING_FLOPS = 24
@@ -122,7 +122,7 @@ class Roofline:
                 return [Offer(FUSED, stored, seconds, (passes + 1) * read, barrier_before=True)]
             case Dot() | ByteDot():
                 dot, fixed = op if isinstance(op, Dot) else op.dot, (operands[0].fixed, operands[1].fixed)
-                # XLA would swap the operands to save a transpose, or pull the product into a slower fused kernel.
+                # XLA would swap the operands to save a transpose, or pull the matmul into a slower fused kernel.
                 seconds = self._xla.dot(dot, types[0], types[1], fixed)
                 offers = [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
                 if not fixed[1] and self._is_large_matrix(types[1]):

@@ -1,4 +1,4 @@
-"""The time of XLA's library kernels: products, convolutions and attention."""
+"""The time of XLA's library kernels: matmuls, convolutions and attention."""
 
 import math
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class XlaLibrary:
         seconds += second[2] * second[0].nbytes / self._weight_speed(batch, rows, second_by_depth)
         flops = 2 * batch * rows * depth * (1 if columns == 1 else rounded_up(columns, self.profile.dot_tile))
         traffic = sum(self.moving(x.nbytes) for x, _, is_weight in (first, second) if not is_weight)
-        # A first operand's weights are read while the product runs, but no faster than for a single row.
+        # A first operand's weights are read while the matmul runs, but no faster than for a single row.
         traffic += first[2] * first[0].nbytes / speeds.one_row
         return seconds + batch * self.profile.batch_item_seconds + self._roofline(flops, peak, result, traffic)
 
@@ -114,7 +114,7 @@ class XlaLibrary:
         return seconds + self._roofline(op.flops(result, x, kernel), peak, result, self.moving(x.nbytes))
 
     def attention(self, op: Attention, q: TensorType, k: TensorType, v: TensorType) -> float:
-        turns = math.prod(static(q.shape[: op.looped]))
+        iterations = math.prod(static(q.shape[: op.looped]))
         blocks = [x.with_shape((1,) * op.looped + x.shape[op.looped :]) for x in (q, k, v)]
         scores, peaks = op.score.infer(*blocks[:2]), self.profile.flops_per_second
         softmax = scores.size * (FUNCTIONS["exp"].flops / peaks.elementwise + 2 / peaks.reduce)
@@ -123,13 +123,13 @@ class XlaLibrary:
             seconds += max(softmax, 2 * self.moving(scores.nbytes))
         else:
             # The library fuses the whole of it, and works through the scores in tiles that stay in cache.
-            seconds = self._fused_products(op, *blocks)
+            seconds = self._fused_matmuls(op, *blocks)
             seconds += softmax
         if op.looped:
             seconds += sum(self.copying(x.nbytes) for x in (*blocks, blocks[0])) + self.profile.turn_seconds
-        return turns * seconds
+        return iterations * seconds
 
-    def _fused_products(self, op: Attention, q: TensorType, k: TensorType, v: TensorType) -> float:
+    def _fused_matmuls(self, op: Attention, q: TensorType, k: TensorType, v: TensorType) -> float:
         scores = op.score.infer(q, k)
         result = op.mix.infer(scores, v)
         operands = (op.score, op.score.left, q), (op.score, op.score.right, k), (op.mix, op.mix.right, v)

@@ -13,15 +13,13 @@ from tensor_ir.dims import Dim, at_most, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.conv_forms import Patches, ShiftedMax, ShiftedSum
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.window import Conv, Pool, Sweep, channels_last
+from tensor_ir.ops.window import MAX_TAPS, Conv, Pool, Sweep, channels_last
 from tensor_ir.types import is_float
 
 FAMILY = Family("algorithm", Stage.SCHEDULE)
 
-MAX_TAPS = 128
-"""Each tap is a slice in the compiled program, and XLA's compile time grows faster than their number."""
 MAX_SPLIT_GROUPS = 4
-"""More groups run better as one batch of products, and their slices would flood the search."""
+"""More groups run better as one batch of matmuls, and their slices would flood the search."""
 
 
 def is_plain(op: Conv) -> bool:
@@ -95,7 +93,7 @@ def patch_conv_as_dot(root: Node, op: Conv, x: Node, kernel: Node) -> Node | Non
     holds_back=lambda s: s.conv(s.x("b 5 4"), s.x("4 2 3"), Sweep(3), groups=2, last=True),
 )
 def conv_as_patches(op: Conv, x: Node, kernel: Node) -> Node | None:
-    """conv(x, k) = dot(patches(x), k)"""
+    """conv(x, k) = dot(patches(x), k), which is im2col"""
     if not is_plain(op) or op.groups != 1 or _tap_count(op) == 1:
         return None
     return _times_kernel(build.apply(Patches(_unpadded(op.sweeps)), padded_input(op, x)), op, kernel)
@@ -108,7 +106,7 @@ def conv_as_patches(op: Conv, x: Node, kernel: Node) -> Node | None:
     holds_back=lambda s: s.conv(s.x("b 5 4"), s.x("4 1 3"), Sweep(3), groups=4, last=True),
 )
 def grouped_conv_as_patches(root: Node, op: Conv, x: Node, kernel: Node) -> Node | None:
-    """grouped_conv(x, k) = one product of patches(x[group]) and k[group] for each group, as a batch"""
+    """grouped_conv(x, k) = one matmul of patches(x[group]) and k[group] for each group, as a batch"""
     depth, groups = kernel.shape[op.kernel_layout[1]], op.groups
     if not is_plain(op) or groups == 1 or not at_most(2, depth):
         return None

@@ -41,8 +41,8 @@ def drop_dead_nan_guard(weights: Node, scores: Node, facts: Facts) -> Node | Non
     return weights if facts.is_finite(scores) else None
 
 
-_PRODUCT = "(dot:score q k)"
-_SCORES = (_PRODUCT, f"(add {_PRODUCT} mask)", f"(select mask {_PRODUCT} #fill)", f"(select hidden #fill {_PRODUCT})")
+_QK = "(dot:score q k)"
+_SCORES = (_QK, f"(add {_QK} mask)", f"(select mask {_QK} #fill)", f"(select hidden #fill {_QK})")
 _WEIGHTS = ("(softmax:softmax {})", "guard@(zero_if_nan (softmax:softmax {}))")
 
 
@@ -77,7 +77,7 @@ def recognize_attention(
     if op.key_axes != softmax.axes or (fill and op.fill is None) or not may_reassociate(q):
         return None
     if score.swapped or mix.swapped:
-        return None  # The transpose rules offer the same products the right way round.
+        return None  # The transpose rules offer the same matmuls the right way round.
     masks = [each.inputs[0] if isinstance(each.op, Broadcast) else each for each in (mask, hidden) if each]
     return build.apply(op, q, k, v, *(call("not", each) if hidden else each for each in masks))
 

@@ -1,4 +1,4 @@
-"""Products by weights that follow each other, or are added, become one. Together these absorb a LoRA adapter."""
+"""Matmuls by weights that follow each other, or are added, become one. Together these absorb a LoRA adapter."""
 
 from egraph.core.facts import Facts
 from egraph.core.rule import Family, Stage
@@ -14,7 +14,7 @@ from tensor_ir.types import FLOAT16, FLOAT32, DType
 
 FAMILY = Family("fusion", Stage.ALGEBRA)
 
-_MAX_PRODUCT_BYTES = 1 << 30
+_MAX_FOLDED_BYTES = 1 << 30
 
 
 def _chain(s: Sketch, dtype: DType) -> Node:
@@ -28,17 +28,17 @@ def _chain(s: Sketch, dtype: DType) -> Node:
     holds_back=lambda s: _chain(s, FLOAT16),
 )
 def multiply_weights_first(outer: Dot, inner: Dot, x: Node, first: Node, second: Node, facts: Facts) -> Node | None:
-    """dot(dot(x, a), b) = dot(x, dot(a, b)), where the second product sums just the columns of the first"""
+    """dot(dot(x, a), b) = dot(x, dot(a, b)), where the second matmul sums just the columns of the first"""
     summed = tuple(axis for axis, label in enumerate(outer.left) if label >= outer.rank)
     if inner.batch or outer.batch or summed != inner.columns or not may_reassociate(x):
         return None
     # Otherwise a long chain would have every run of its weights multiplied out, in every order.
     if not facts.users[first] or not is_static((*first.shape, *second.shape)):
         return None
-    # The first product's summed labels become negative, and its result's axes take the second's labels.
+    # The first matmul's summed labels become negative, and its result's axes take the second's labels.
     left, right = ([outer.left[i] if i < inner.rank else -i - 1 for i in side] for side in (inner.left, inner.right))
     kept = [*(label for label in right if label < 0), *outer.columns]
-    both = folded(Node(Dot.of(right, outer.right, kept), [first, second]), _MAX_PRODUCT_BYTES)
+    both = folded(Node(Dot.of(right, outer.right, kept), [first, second]), _MAX_FOLDED_BYTES)
     return both and build.apply(Dot.of(left, kept, range(outer.rank)), x, both)
 
 
@@ -59,5 +59,5 @@ def add_weights_first(op: Dot, other: Dot, x: Node, weight: Node, extra: Node, b
         return None
     if bias and not is_moderate(bias):
         return None
-    product = build.apply(op, x, add(weight, build.transpose(extra, map(other.right.index, op.right))))
-    return add(product, bias) if bias else product
+    both = build.apply(op, x, add(weight, build.transpose(extra, map(other.right.index, op.right))))
+    return add(both, bias) if bias else both

@@ -28,7 +28,7 @@ FAMILY = Family("cudnn", Stage.SCHEDULE)
 class _Scores:
     """scale * dot(q, k) + bias"""
 
-    product: Node
+    dot: Node
     scale: float
     bias: Node | None
 
@@ -47,7 +47,7 @@ def _unbroadcast(node: Node) -> Node:
     return node.inputs[0] if isinstance(node.op, Broadcast) else node
 
 
-def _scaled_product(node: Node, bias: Node | None = None) -> _Scores | None:
+def _scaled_dot(node: Node, bias: Node | None = None) -> _Scores | None:
     scale = 1.0
     while not isinstance((node := _unconverted(node)).op, Dot):
         if (pair := _operands(node, "div")) and (factor := uniform(pair[1])):
@@ -62,7 +62,7 @@ def _scaled_product(node: Node, bias: Node | None = None) -> _Scores | None:
 def _parts(scores: Node) -> _Scores | None:
     scores = _unconverted(scores)
     if terms := _operands(scores, "add"):
-        return _scaled_product(terms[0], _unbroadcast(terms[1])) or _scaled_product(terms[1], _unbroadcast(terms[0]))
+        return _scaled_dot(terms[0], _unbroadcast(terms[1])) or _scaled_dot(terms[1], _unbroadcast(terms[0]))
     if choices := _operands(scores, "select"):
         for kept, fill in ((1, 2), (2, 1)):
             if (uniform(choices[fill]) or 0) <= HIDES:
@@ -70,8 +70,8 @@ def _parts(scores: Node) -> _Scores | None:
                     kept: 0,
                     fill: build.constant(uniform(choices[fill]) or 0, scores.dtype),
                 }
-                return _scaled_product(choices[kept], call("select", _unbroadcast(choices[0]), addends[1], addends[2]))
-    return _scaled_product(scores)
+                return _scaled_dot(choices[kept], call("select", _unbroadcast(choices[0]), addends[1], addends[2]))
+    return _scaled_dot(scores)
 
 
 def _grouped(x: Node, labels: Sequence[int], *groups: Sequence[int]) -> Node:
@@ -114,9 +114,9 @@ def attention_by_cudnn(
 ) -> Node | None:
     """dot(softmax(scale * dot(q, k) + mask), v) = fused_attention(q, k, v, mask), in half precision"""
     parts = _parts(scores) if v.dtype.itemsize == 2 and (cast is None or cast.function == "convert") else None
-    if parts is None or not isinstance(score := parts.product.op, Dot):
+    if parts is None or not isinstance(score := parts.dot.op, Dot):
         return None
-    sides = list(zip(parts.product.inputs, (score.left, score.right), (score.rows, score.columns), strict=True))
+    sides = list(zip(parts.dot.inputs, (score.left, score.right), (score.rows, score.columns), strict=True))
     (q, q_labels, queries), (k, k_labels, keys) = sides if score.columns == softmax.axes else sides[::-1]
     q, k = (x if x.dtype == v.dtype else _unconverted(x) for x in (q, k))
     batch, heads = score.batch[:1], score.batch[1:]

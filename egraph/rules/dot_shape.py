@@ -1,4 +1,4 @@
-"""Reshapes and broadcasts around a product become its batch and free axes."""
+"""Reshapes and broadcasts around a matmul become its batch and free axes."""
 
 from collections.abc import Hashable, Sequence
 
@@ -37,7 +37,7 @@ def _label_groups(labels: Sequence[int], old: Shape, new: Shape) -> list[tuple[l
 
 
 def _regrouped(op: Dot, operands: Sequence[Node], position: int, x: Node) -> tuple[Dot, Shape] | None:
-    """The product that reads x in place of its reshape, and the shape that the other operand must then take."""
+    """The matmul that reads x in place of its reshape, and the shape that the other operand must then take."""
     own, other = (op.left, op.right)[position], (op.right, op.left)[position]
     groups = _label_groups(own, operands[position].shape, x.shape)
     if groups is None:
@@ -58,7 +58,7 @@ def _regrouped(op: Dot, operands: Sequence[Node], position: int, x: Node) -> tup
     return Dot.of(left, right, result), tuple(dims[label] for label in other_labels)
 
 
-def _product(op: Dot, position: int, own: Node, other: Node) -> Node:
+def _matmul(op: Dot, position: int, own: Node, other: Node) -> Node:
     return build.apply(op, other, own) if position else build.apply(op, own, other)
 
 
@@ -74,7 +74,7 @@ def reshape_into_dot(root: Node, op: Dot, operands: Sequence[Node], position: in
     found = _regrouped(op, operands, position, x)
     if found is None or found[1] != other.shape or compact_weight(x) is not None:
         return None
-    return reshape(_product(found[0], position, x, other), root.shape)
+    return reshape(_matmul(found[0], position, x, other), root.shape)
 
 
 @FAMILY.rule(
@@ -100,7 +100,7 @@ def repeated_heads_into_dot(root: Node, op: Dot, operands: Sequence[Node], posit
     found = _regrouped(op, operands, position, x)
     if found is None:
         return None
-    return reshape(_product(found[0], position, x, reshape(operands[1 - position], found[1])), root.shape)
+    return reshape(_matmul(found[0], position, x, reshape(operands[1 - position], found[1])), root.shape)
 
 
 @FAMILY.rule(
@@ -123,4 +123,4 @@ def broadcast_into_dot(op: Dot, operands: Sequence[Node], position: int, x: Node
     kept = [axis for axis in range(x.rank) if axis not in repeated]
     labels[position] = tuple(labels[position][axis] for axis in kept)
     own = build.broadcast(build.squeeze(x, repeated), (shape[axis] for axis in kept))
-    return _product(Dot.of(labels[0], labels[1], range(op.rank)), position, own, operands[1 - position])
+    return _matmul(Dot.of(labels[0], labels[1], range(op.rank)), position, own, operands[1 - position])

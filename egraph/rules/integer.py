@@ -1,4 +1,4 @@
-"""Products of quantized values stay in bytes, and their zero points are accounted for afterwards.
+"""Matmuls of quantized values stay in bytes, and their zero points are accounted for afterwards.
 
 Integers wrap around consistently, so these rules are exact.
 """
@@ -37,7 +37,7 @@ def _signed(x: Node, zero: Node | None) -> tuple[Node, Node]:
 
 
 def _along_result(value: Node, labels: Sequence[int], rank: int) -> Node:
-    """A value with size 1 on the summed axes, arranged to broadcast against the product."""
+    """A value with size 1 on the summed axes, arranged to broadcast against the matmul."""
     kept = sorted(label for label in labels if label < rank)
     order = [*map(labels.index, kept), *(axis for axis, label in enumerate(labels) if label >= rank)]
     dims = dict(zip(labels, value.shape, strict=True))
@@ -45,7 +45,7 @@ def _along_result(value: Node, labels: Sequence[int], rank: int) -> Node:
 
 
 def _sums(x: Node, labels: Sequence[int], rank: int) -> Node:
-    """x summed over the product's summed axes. As a product with ones, it folds without widening a weight."""
+    """x summed over the matmul's summed axes. As a matmul with ones, it folds without widening a weight."""
     summed = [label for label in labels if label >= rank]
     free = [label for label in labels if label < rank]
     ones = build.full([x.shape[labels.index(label)] for label in summed], 1, INT8)

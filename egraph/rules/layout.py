@@ -55,7 +55,7 @@ def weight_by_columns(op: Dot, x: Node, weight: Node) -> Node:
 
 
 _FEW_ROWS = 40
-"""With more, repacking the weight is a small part of the product, and the new layouts only widen the search."""
+"""With more, repacking the weight is a small part of the matmul, and the new layouts only widen the search."""
 
 
 @FAMILY.rule(

@@ -1,4 +1,4 @@
-"""Products that read one input become one wide product, of which each takes a slice."""
+"""Matmuls that read one input become one wide matmul, of which each takes a slice."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -38,8 +38,8 @@ def _pieces(whole: Node, axis: int, parts: Sequence[Node]) -> list[Node]:
 
 
 @FAMILY.rule(
-    "product@(dot:op x #weight)",
-    "(add product@(dot:op x #weight) #bias)",
+    "matmul@(dot:op x #weight)",
+    "(add matmul@(dot:op x #weight) #bias)",
     grouped_by="x",
     exact=False,
     fires=_projections,
@@ -50,28 +50,26 @@ def merge_sibling_dots(matches: Sequence[Mapping[str, Any]]) -> list[tuple[Node,
     siblings: dict[Dot, dict[Node, Node]] = defaultdict(dict)
     biased: dict[Node, tuple[Node, Node]] = {}
     for match in matches:
-        op, product = match["op"], match["product"]
+        op, matmul = match["op"], match["matmul"]
         if len(op.columns) != 1:
             continue
         labels = (*op.batch, *op.summed, *op.columns)
-        siblings[Dot(op.left, labels, op.rank)][product] = build.transpose(match["weight"], map(op.right.index, labels))
+        siblings[Dot(op.left, labels, op.rank)][matmul] = build.transpose(match["weight"], map(op.right.index, labels))
         if "bias" in match and wide_axes(compact(match["bias"]).shape) == list(op.columns):
-            biased.setdefault(product, (match["root"], compact(match["bias"])))
+            biased.setdefault(matmul, (match["root"], compact(match["bias"])))
     equal: list[tuple[Node, Node]] = []
     for op, weights in siblings.items():
         if len(weights) < 2:
             continue
-        products, (axis,) = list(weights), op.columns
+        matmuls, (axis,) = list(weights), op.columns
         whole = build.apply(op, matches[0]["x"], build.concat(list(weights.values()), len(op.right) - 1))
-        equal += zip(products, _pieces(whole, axis, products), strict=True)
-        if any(product in biased for product in products):
-            roots, biases = zip(
-                *(biased.get(product) or _zero_bias(product, axis) for product in products), strict=True
-            )
-            equal += zip(roots, _pieces(build.add(whole, build.concat(biases, axis)), axis, products), strict=True)
+        equal += zip(matmuls, _pieces(whole, axis, matmuls), strict=True)
+        if any(matmul in biased for matmul in matmuls):
+            roots, biases = zip(*(biased.get(matmul) or _zero_bias(matmul, axis) for matmul in matmuls), strict=True)
+            equal += zip(roots, _pieces(build.add(whole, build.concat(biases, axis)), axis, matmuls), strict=True)
     return equal
 
 
-def _zero_bias(product: Node, axis: int) -> tuple[Node, Node]:
-    shape = [dim if each == axis else 1 for each, dim in enumerate(product.shape)]
-    return product, build.full(shape, 0, product.dtype)
+def _zero_bias(matmul: Node, axis: int) -> tuple[Node, Node]:
+    shape = [dim if each == axis else 1 for each, dim in enumerate(matmul.shape)]
+    return matmul, build.full(shape, 0, matmul.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from egraph.core.rule import Family, Stage
 from egraph.rules.shapes import reshape_groups
+from egraph.rules.transpose import absorbing
 from tensor_ir import build
 from tensor_ir.build import slice_axis, transpose
 from tensor_ir.dims import exact_quotient, is_static, product
@@ -22,7 +23,7 @@ FAMILY = Family("portable", Stage.SCHEDULE)
     holds_back=lambda s: s.reshape(slice_axis(s.x("a b 12"), 2, 2, 6), "a b 2 3"),
 )
 def split_heads_before_slicing(root: Node, part: Node, cut: Slice, x: Node) -> Node | None:
-    """reshape(x[i*d : j*d]) = reshape(x)[i:j], so that the slices of one merged product share their moves"""
+    """reshape(x[i*d : j*d]) = reshape(x)[i:j], so that the slices of one merged matmul share their moves"""
     axes = cut.cut_axes(x.shape)
     groups = reshape_groups(part.shape, root.shape) or []
     new = next((new for old, new in groups if old == axes and len(axes) == 1), None)
@@ -46,6 +47,5 @@ def move_whole_rows(op: Dot, operands: Sequence[Node], position: int, move: Tran
     if x.rank < 3 or move.perm[-2] != x.rank - 1:
         return None
     swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-    labels, sides = [op.left, op.right], list(operands)
-    labels[position], sides[position] = permute(labels[position], swap), transpose(x, permute(move.perm, swap))
-    return build.apply(Dot.of(labels[0], labels[1], range(op.rank)), *sides)
+    op, sides = absorbing(op, operands, position, transpose(x, permute(move.perm, swap)), swap)
+    return build.apply(op, *sides)

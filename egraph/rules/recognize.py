@@ -1,4 +1,4 @@
-"""Spelled-out softmax, norms and GELU become composites. The other families bring each spelling to these forms."""
+"""Decomposed softmax, norms and GELU become composites. The other families bring each variant to these forms."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Reshapes and broadcasts fold, trade places with transposes and elementwise ops, and vanish into products.
+"""Reshapes and broadcasts fold, trade places with transposes and elementwise ops, and vanish into matmuls.
 
 They move in one direction, toward the outputs, and only where no new reshape is left behind: moved freely,
 every shape would spread over the whole residual stream.

@@ -28,7 +28,7 @@ FAMILY = Family("fusion", Stage.ALGEBRA)
 _HUGE = 2.0**100
 """A moderate scale could take a weight above this to infinity."""
 _MOST_CANCELLED = 256
-"""How much larger than the sum of two biases the first may be. Beyond that, adding it visibly rounds the product."""
+"""How much larger than the sum of two biases the first may be. Beyond that, adding it visibly rounds the matmul."""
 
 
 def _largest(value: Node) -> float:

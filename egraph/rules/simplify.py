@@ -1,4 +1,4 @@
-"""Arithmetic that does nothing, and one spelling for what has several."""
+"""Arithmetic that does nothing, and one canonical form for what has several."""
 
 import numpy as np
 

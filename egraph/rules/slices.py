@@ -22,7 +22,7 @@ FAMILY = Family("slice", Stage.ALGEBRA)
 
 
 def _cut_axes(cut: Slice | Gather, whole: Node, indices: Node | None) -> Sequence[int]:
-    """There are none for a gather that changes the rank, which `gather-by-list` respells."""
+    """There are none for a gather that changes the rank, which `gather-by-list` rewrites."""
     if isinstance(cut, Slice):
         return cut.cut_axes(whole.shape)
     return [cut.axis] if indices and indices.rank == 1 else []

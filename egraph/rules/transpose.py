@@ -1,4 +1,4 @@
-"""Transposes cancel, move both ways through whatever treats all axes alike, and vanish into products."""
+"""Transposes cancel, move both ways through whatever treats all axes alike, and vanish into matmuls."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -114,9 +114,16 @@ def sink_transpose_through_gather(op: Gather, move: Transpose, x: Node, indices:
 
 
 def in_natural_order(op: Dot, a: Node, b: Node) -> Node:
-    """The product as a matrix kernel orders it, transposed to what `op` asks for."""
+    """The matmul as a kernel orders it, transposed to what `op` asks for."""
     order = natural_order(op)
     return transpose(build.apply(Dot.of(op.left, op.right, order), a, b), inverse(order))
+
+
+def absorbing(op: Dot, operands: Sequence[Node], position: int, x: Node, perm: Sequence[int]) -> tuple[Dot, list[Node]]:
+    """The same matmul and its operands, with x in place of the operand that is transpose(x, perm)."""
+    labels, sides = [op.left, op.right], list(operands)
+    labels[position], sides[position] = permute(labels[position], inverse(perm)), x
+    return Dot.of(labels[0], labels[1], range(op.rank)), sides
 
 
 @FAMILY.rule(
@@ -127,13 +134,11 @@ def in_natural_order(op: Dot, a: Node, b: Node) -> Node:
 )
 def transpose_into_dot(op: Dot, operands: Sequence[Node], position: int, move: Transpose, x: Node) -> Node | None:
     """dot(transpose(x), y) = dot'(x, y), where x still is a batch of matrices"""
-    labels, sides = [op.left, op.right], list(operands)
-    labels[position], sides[position] = permute(labels[position], inverse(move.perm)), x
-    op = Dot.of(labels[0], labels[1], range(op.rank))
+    op, sides = absorbing(op, operands, position, x, move.perm)
     if not all(operand_is_direct(op, own, side.shape) for own, side in zip((op.left, op.right), sides, strict=True)):
         return None
-    product = build.apply(op, *sides)
-    return product if result_is_direct(op, product.shape) else in_natural_order(op, *sides)
+    result = build.apply(op, *sides)
+    return result if result_is_direct(op, result.shape) else in_natural_order(op, *sides)
 
 
 @FAMILY.rule(

@@ -42,19 +42,23 @@ def suits_winograd(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
     return is_static(root.shape[1:]) and 0 not in root.shape and not facts.may_be_masked(x)
 
 
-def _example(s: Sketch, masked: bool = False) -> Node:
+def three_by_three(s: Sketch, masked: bool = False) -> Node:
     x = s.x("b 5 8 2")
     x = build.call("select", s.x("b 5 8 1", BOOL), x, -1e30) if masked else x
     return s.conv(x, s.w("3 2 3 3"), Sweep(3, 1, 1, 1), Sweep(3, 1, 2, 0), last=True)
 
 
-@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_example, holds_back=lambda s: _example(s, masked=True))
+@FAMILY.rule(
+    "(conv:op x #kernel)", exact=False, fires=three_by_three, holds_back=lambda s: three_by_three(s, masked=True)
+)
 def winograd_2x2(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
-    """conv(x, 3x3 kernel) = 16 products between Winograd's transforms, for each 2x2 results"""
+    """conv(x, 3x3 kernel) = 16 matmuls between Winograd's transforms, for each 2x2 results"""
     return in_tiles(op, x, kernel, 2) if suits_winograd(root, op, x, facts) else None
 
 
-@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_example, holds_back=lambda s: _example(s, masked=True))
+@FAMILY.rule(
+    "(conv:op x #kernel)", exact=False, fires=three_by_three, holds_back=lambda s: three_by_three(s, masked=True)
+)
 def winograd_4x4(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
-    """conv(x, 3x3 kernel) = 36 products between Winograd's transforms, for each 4x4 results"""
+    """conv(x, 3x3 kernel) = 36 matmuls between Winograd's transforms, for each 4x4 results"""
     return in_tiles(op, x, kernel, 4) if suits_winograd(root, op, x, facts) else None

@@ -36,7 +36,7 @@ _ENVIRONMENT = {
 }
 
 _WITHOUT_AUTOTUNING = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
-"""With no card to try tilings on, XLA gives every product the smallest. cuBLAS chooses when it runs."""
+"""With no card to try tilings on, XLA gives every matmul the smallest. cuBLAS chooses when it runs."""
 
 
 class TooLargeError(Exception):

@@ -16,9 +16,9 @@ _HOST_CALLS = re.compile(r".*python.*callback.*|tf\.call_tf_function")
 
 _CARRY_KERNELS = frozenset({"tpu_custom_call", "mosaic_gpu_v2"})
 """Stable, but each holds the code that it runs."""
-_SPELL_OPS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk"})
+_PLAIN_OPS = frozenset({"mhlo.erf", "mhlo.tan", "mhlo.topk"})
 """Older JAX wrote these ops as custom calls when it serialized a module, after its own check."""
-_STABLE = frozenset(STABLE_CUSTOM_CALLS) - _CARRY_KERNELS | _SPELL_OPS
+_STABLE = frozenset(STABLE_CUSTOM_CALLS) - _CARRY_KERNELS | _PLAIN_OPS
 
 _PLATFORMS = {
     "cpu": re.compile(r"lapack_"),

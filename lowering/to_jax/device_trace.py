@@ -22,7 +22,7 @@ from tensor_ir.types import FLOAT32
 
 CUDNN_ATTENTION_CALLS = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax")
 
-# To a GPU, JAX's "bfloat16" means TF32. Its name for true bfloat16 passes applies to products alone.
+# To a GPU, JAX's "bfloat16" means TF32. Its name for true bfloat16 passes applies to matmuls alone.
 _JAX_PRECISIONS = {
     ("gpu", "tf32", Dot): "tensorfloat32",
     ("gpu", "tf32", Conv): "tensorfloat32",

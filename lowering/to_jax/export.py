@@ -83,5 +83,5 @@ def _named(names: Sequence[str], values: Sequence[Any]) -> list[Any]:
 def _symbolic_sizes(graph: Graph) -> dict[str, Any]:
     names = sorted(symbols_in(tuple(graph.input_types.values())))
     # JAX parses these names, so each becomes a distinct identifier.
-    spelled = [f"d{number}_{re.sub(r'[^0-9A-Za-z]+', '_', name)}" for number, name in enumerate(names)]
-    return dict(zip(names, export.symbolic_shape(",".join(spelled)), strict=True)) if names else {}
+    identifiers = [f"d{number}_{re.sub(r'[^0-9A-Za-z]+', '_', name)}" for number, name in enumerate(names)]
+    return dict(zip(names, export.symbolic_shape(",".join(identifiers)), strict=True)) if names else {}

@@ -17,7 +17,7 @@ _Form: TypeAlias = Callable[[jax.Array], Any]
 _FEW_ELEMENTS = 4096
 _UNROLLED = 8
 _LANES = 64
-"""With this many totals running side by side, a loop's turn costs less than its arithmetic."""
+"""With this many totals running side by side, a loop's iteration costs less than its arithmetic."""
 _LEAST_BLOCK = 16
 """A reduction over this many neighbours is vectorized, where one that also tracks their places is not."""
 _SHORT_ROW = 16
@@ -68,10 +68,10 @@ def cumulative(op: Cumulative, x: jax.Array) -> Any:
 
 
 def _by_loop(op: Cumulative, x: jax.Array) -> jax.Array:
-    def step(turn: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        item = lax.dynamic_slice_in_dim(x, turn, 1, op.axis, allow_negative_indices=False)
+    def step(iteration: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        item = lax.dynamic_slice_in_dim(x, iteration, 1, op.axis, allow_negative_indices=False)
         total = _COMBINERS[op.reducer](state[0], item)
-        return total, lax.dynamic_update_slice_in_dim(state[1], total, turn, op.axis, allow_negative_indices=False)
+        return total, lax.dynamic_update_slice_in_dim(state[1], total, iteration, op.axis, allow_negative_indices=False)
 
     totals: jax.Array = lax.fori_loop(1, x.shape[op.axis], step, (lax.slice_in_dim(x, 0, 1, axis=op.axis), x))[1]
     return totals
@@ -151,7 +151,7 @@ def _select(count: int, descending: bool, rows: jax.Array) -> Any:
     length = rows.shape[1]
     if not _is_large(rows) or (length > _SHORT_ROW and count < length * _HEAP_SHARE):
         return by_heap(keys)
-    tuned = _select_in_turns if length <= _SHORT_ROW else _select_by_one_sort
+    tuned = _select_in_iterations if length <= _SHORT_ROW else _select_by_one_sort
     return lax.platform_dependent(keys, cpu=lambda keys: tuned(count, _as_ordered_integers(keys)), default=by_heap)
 
 
@@ -160,7 +160,7 @@ def _as_ordered_integers(keys: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.int32(2**31 - 1), bits)
 
 
-def _select_in_turns(count: int, keys: jax.Array) -> jax.Array:
+def _select_in_iterations(count: int, keys: jax.Array) -> jax.Array:
     places, found = lax.broadcasted_iota(jnp.int32, keys.shape, 1), []
     for _ in range(count):
         found.append(lax.argmax(keys, 1, jnp.int32)[:, None])

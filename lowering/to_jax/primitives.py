@@ -54,7 +54,7 @@ def _iota(op: Iota) -> jax.Array:
 
 
 @lowers(GetTupleElement)
-def _result(op: GetTupleElement, results: Sequence[jax.Array]) -> jax.Array:
+def _get_tuple_element(op: GetTupleElement, results: Sequence[jax.Array]) -> jax.Array:
     return results[op.index]
 
 
@@ -71,7 +71,7 @@ def _store(op: Store, x: jax.Array) -> Any:
 def _elementwise(op: Elementwise, *operands: jax.Array) -> Any:
     result = JAX_FUNCTIONS[op.function](*operands)
     if op.to is not None and result.dtype == bool:
-        # XLA turns a product with a converted boolean into a select, which loses the NaN of 0 * infinity.
+        # XLA turns a multiplication by a converted boolean into a select, which loses the NaN of 0 * infinity.
         result = lax.convert_element_type(result, jnp.uint8)
     return result if op.to is None else convert(result, op.to)
 
@@ -127,7 +127,7 @@ def _pad(op: Pad, x: jax.Array, fill: jax.Array) -> jax.Array:
 
 
 def _table(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """JAX refuses to index an empty axis, even in the body of a loop that makes no turn."""
+    """JAX refuses to index an empty axis, even in the body of a loop that runs no iteration."""
     shape = [1 if axis in axes and dim == 0 else dim for axis, dim in enumerate(x.shape)]
     return x if tuple(shape) == x.shape else jnp.zeros(shape, x.dtype)
 
@@ -141,7 +141,7 @@ def _wrapped(indices: jax.Array, size: int) -> jax.Array:
 def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> Any:
     rows = jnp.take(_table(x, [op.axis]), _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
     if indices.size == 1 and isinstance(rows.size, int) and rows.size >= _VECTORIZED_ELEMENTS:
-        # XLA's CPU fuses one row, such as the input of a loop's turn, into its readers, and then vectorizes none.
+        # XLA's CPU fuses one row, such as the input of a loop's iteration, into its readers, and then vectorizes none.
         return lax.platform_dependent(rows, cpu=partial(_store, Store()), default=lambda rows: rows)
     return rows
 
@@ -173,7 +173,7 @@ def _scatter(op: Scatter, x: jax.Array, indices: jax.Array, updates: jax.Array) 
     if x.dtype == bool:
         return _scatter(op, x.astype(jnp.int32), indices, updates.astype(jnp.int32)) != 0
     if op.combine == "set" and all(dim == 1 for dim in indices.shape[:-1]) and 0 not in x.shape:
-        # One block, such as the item of a loop's turn. As a scatter it takes two more kernels to check its place.
+        # One block, such as the item of a loop's iteration. As a scatter it takes two more kernels to check its place.
         depth, places = indices.shape[-1], _columns(indices.reshape(-1))
         corner = [*map(_wrapped, places, x.shape), *[jnp.int64(0)] * (x.ndim - depth)]
         block = updates.reshape(*[1] * depth, *x.shape[depth:])

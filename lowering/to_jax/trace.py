@@ -22,7 +22,7 @@ from tensor_ir.ops.control import If, Store, While
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import ConstantOp, Random
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
-from tensor_ir.steps import before_steps
+from tensor_ir.rounding import before_roundings
 from tensor_ir.types import TensorType, is_float
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
@@ -38,7 +38,7 @@ _SYMBOLIC_FUNCTIONS = {
 
 @contextmanager
 def tracing_modes(matmul_precision: str = "highest") -> Iterator[None]:
-    """Keep 64-bit types and full float32 products, without touching JAX's global settings."""
+    """Keep 64-bit types and full float32 matmuls, without touching JAX's global settings."""
     with jax.enable_x64(True), jax.default_matmul_precision(matmul_precision):
         yield
 
@@ -115,9 +115,9 @@ class Tracer:
     def _loop(self, op: While, operands: list[Any]) -> Any:
         count = len(operands) - op.captures
 
-        def run(body: Graph, turn: Any, state: list[Any]) -> list[Any]:
-            # Each turn draws its own random numbers.
-            tracer = self if self.key is None else replace(self, key=jax.random.fold_in(self.key, turn))
+        def run(body: Graph, iteration: Any, state: list[Any]) -> list[Any]:
+            # Each iteration draws its own random numbers.
+            tracer = self if self.key is None else replace(self, key=jax.random.fold_in(self.key, iteration))
             return tracer.trace(body, [*state, *operands[count:]])
 
         test, step = op.bodies
@@ -163,10 +163,10 @@ def shielded_nodes(graph: Graph) -> set[Node]:
     that is followed by a cast back.
     """
     shielded: set[Node] = set()
-    before_a_step = before_steps(graph)
+    rounded = before_roundings(graph)
     for node in graph.nodes:
         function = _function(node)
-        if function == "div" and node in before_a_step and is_float(node.dtype):
+        if function == "div" and node in rounded and is_float(node.dtype):
             shielded.add(node)
         if function == "convert" and _narrows(_before_moves(node.inputs[0])):
             shielded.add(node)

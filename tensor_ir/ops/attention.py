@@ -49,7 +49,7 @@ class Attention(Composite, kind="attention"):
         scores = build.apply(self.score, q, k)
         if mask:
             scores = build.add(scores, *mask) if self.fill is None else build.call("select", *mask, scores, self.fill)
-        # The division waits until after the product, where there are fewer elements.
+        # The division waits until after the matmul, where there are fewer elements.
         raised, total = Softmax(self.key_axes).parts(scores)
         mixed = build.apply(self.mix, raised, v)
         if not all(at_most(1, scores.shape[axis]) for axis in self.key_axes):
@@ -60,5 +60,5 @@ class Attention(Composite, kind="attention"):
         result = build.mul(mixed, build.call("reciprocal", total))
         if not self.guarded:
             return result
-        # Kept out of the product's kernel, which the select would slow down.
+        # Kept out of the matmul's kernel, which the select would slow down.
         return build.call("select", build.call("is_nan", total), 0, Node(Store(), [result]))

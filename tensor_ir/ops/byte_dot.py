@@ -1,4 +1,4 @@
-"""The product that quantized models are made of."""
+"""The matmul that quantized models are made of."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ INT8 = np.dtype(np.int8)
 
 @dataclass(frozen=True)
 class ByteDot(Composite, kind="byte_dot"):
-    """A product of int8 operands, summed in int32. Kernels for it never widen the operands in memory."""
+    """A matmul of int8 operands, summed in int32. Kernels for it never widen the operands in memory."""
 
     arity = 2
     dot: Dot

@@ -72,7 +72,7 @@ class ShiftedSum(_Tapped, kind="shifted_sum"):
 
 @dataclass(frozen=True)
 class Patches(_Tapped, kind="patches"):
-    """Each window's elements side by side on the last axis, tap after tap."""
+    """im2col: each window's elements side by side on the last axis, tap after tap."""
 
     def infer(self, x: TensorType) -> TensorType:
         *outer, channels = self._shape(x)

@@ -1,4 +1,4 @@
-"""The general matrix product."""
+"""The general matmul."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Dot(Op, kind="dot"):
     """A two-operand einsum. `left` and `right` label the operands' axes.
 
     Axis i of the result has label i. The labels from `rank` up are summed over: they occur on both sides,
-    and ascend on the left, so that each product has one spelling. A transpose on any side is a relabelling.
+    and ascend on the left, so that each matmul has one canonical form. A transpose on any side is a relabelling.
     """
 
     arity = 2
@@ -62,7 +62,7 @@ class Dot(Op, kind="dot"):
             require(known == dim or not is_static((known, dim)), "cannot multiply {} by {}", a, b)
         both = set(self.left) & set(self.right)
         well_formed = sorted(dims) == list(range(len(dims))) and both.issuperset(range(self.rank, len(dims)))
-        require(well_formed and self.rank <= len(dims), "{} is not a product", self)
+        require(well_formed and self.rank <= len(dims), "{} is not a valid einsum", self)
         return a.with_shape(tuple(dims[label] for label in range(self.rank)))
 
     def evaluate(self, a: Array, b: Array) -> Any:

@@ -1,4 +1,4 @@
-"""Winograd's convolution of a 3x3 kernel: each tile of `tile` squared results takes (tile + 2) squared products.
+"""Winograd's convolution of a 3x3 kernel: each tile of `tile` squared results takes (tile + 2) squared multiplications.
 
 The tile and the kernel are read as polynomials, which are multiplied by way of their values at a few points.
 """

@@ -56,8 +56,8 @@ def _compact(value: Node) -> Node:
 
 
 def _quantized(value: Node, depth: int = 5) -> _Quantized | None:
-    spelled = _unfolded(value)
-    op, operands = spelled.op, spelled.inputs
+    unfolded = _unfolded(value)
+    op, operands = unfolded.op, unfolded.inputs
     if op.name == "convert" and operands[0].dtype in BYTES and value.dtype in (INT32, FLOAT32):
         return _Quantized(operands[0])
     inner = _quantized(operands[0], depth - 1) if depth and op.name in ("sub", "mul", "transpose") else None

@@ -9,7 +9,7 @@ from egraph.core.facts import Facts
 from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import is_plain, kernel_matrix
 from egraph.rules.kernels.family import FAMILY, Matmul
-from egraph.rules.winograd import suits_winograd, transformed_kernel
+from egraph.rules.winograd import suits_winograd, three_by_three, transformed_kernel
 from tensor_ir import build
 from tensor_ir.dims import is_static, static
 from tensor_ir.graph import Node
@@ -28,7 +28,7 @@ from tensor_ir.ops.kernels.matmul import (
 from tensor_ir.ops.kernels.packing import pack, rearranged, written_out
 from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.window import Conv, Sweep
-from tensor_ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from tensor_ir.types import FLOAT32, FLOAT64, INT32, INT64
 
 
 def _is_weight(value: Node) -> bool:
@@ -110,20 +110,14 @@ def in_winograd_kernel(op: Conv, x: Node, kernel: Node, tile: int) -> Node | Non
     )
 
 
-def _three_by_three(s: Sketch, masked: bool = False) -> Node:
-    x = s.x("b 5 8 2")
-    x = build.call("select", s.x("b 5 8 1", BOOL), x, -1e30) if masked else x
-    return s.conv(x, s.w("3 2 3 3"), Sweep(3, 1, 1, 1), Sweep(3, 1, 2, 0), last=True)
-
-
-@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_three_by_three, holds_back=lambda s: _three_by_three(s, True))
+@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=three_by_three, holds_back=lambda s: three_by_three(s, True))
 def winograd_2x2_kernel(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
     """conv(x, 3x3 kernel) = a kernel with 16 multiplications for each 2x2 results"""
     suits = _suits_kernels(op, x, kernel) and suits_winograd(root, op, x, facts)
     return in_winograd_kernel(op, x, kernel, 2) if suits else None
 
 
-@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=_three_by_three, holds_back=lambda s: _three_by_three(s, True))
+@FAMILY.rule("(conv:op x #kernel)", exact=False, fires=three_by_three, holds_back=lambda s: three_by_three(s, True))
 def winograd_4x4_kernel(root: Node, op: Conv, x: Node, kernel: Node, facts: Facts) -> Node | None:
     """conv(x, 3x3 kernel) = a kernel with 36 multiplications for each 4x4 results"""
     suits = _suits_kernels(op, x, kernel) and suits_winograd(root, op, x, facts)

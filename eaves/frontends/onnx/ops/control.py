@@ -46,13 +46,13 @@ def _flag_value(flag: Node) -> bool | None:
     return None if (value := constant_value(flag)) is None else bool(value)
 
 
-def _turn_of(call: Call, scope: Scope, turn: Node, state: list[Node]) -> list[Node]:
+def _iteration_of(call: Call, scope: Scope, iteration: Node, state: list[Node]) -> list[Node]:
     """Read a Loop's body. The state starts with the flag, a scalar whatever rank the body declares."""
     body = call.attr("body")
     require(len(body.inputs) == len(state) + 1 <= len(body.outputs) + 1, "its body does not fit its inputs")
     own = [
         build.reshape(x, (1,) * len(value.shape or ()))
-        for x, value in zip((turn, state[0]), body.inputs[:2], strict=True)
+        for x, value in zip((iteration, state[0]), body.inputs[:2], strict=True)
     ]
     flag, *rest = scope.read(body, [*own, *state[1:]])
     require(flag.dtype == BOOL, "its body's condition is {}", flag.type)
@@ -78,19 +78,19 @@ def _source(flag: Node) -> Node:
 
 
 def _rolled(call: Call, state: list[Node]) -> list[Node]:
-    loop = Loop(state, lambda region, turn, now: _turn_of(call, call.scope.inner(region), turn, now))
+    loop = Loop(state, lambda region, iteration, now: _iteration_of(call, call.scope.inner(region), iteration, now))
     test, limit = loop.state[0], call.optional(0)
     if limit is None:
         return loop.run_while(test)
     never_stops_early = _flag_value(state[0]) and (_source(loop.after[0]) is test or _flag_value(loop.after[0]))
     if never_stops_early and loop.items:
         return loop.run_for(maximum(call.dim(0), 0))
-    below = build.call("lt", loop.turn, loop.region.capture(build.reshape(limit, ())))
+    below = build.call("lt", loop.iteration, loop.region.capture(build.reshape(limit, ())))
     return loop.run_while(build.call("and", test, below))
 
 
 def _unrolled(call: Call, state: list[Node]) -> list[Node] | None:
-    """A copy of the body for each turn, in which shapes may change. The number of turns must be a constant."""
+    """A copy of the body for each iteration, in which shapes may change. The trip count must be a constant."""
     if call.optional(0) and compact_weight(call[0]) is None:
         return None
     limit, context = call.number(0) if call.optional(0) else float("inf"), call.scope.context
@@ -100,7 +100,7 @@ def _unrolled(call: Call, state: list[Node]) -> list[Node] | None:
             context.unrolling_left -= cost
             if running is None or context.unrolling_left < 0:
                 return None
-            outputs = _turn_of(call, call.scope.inner(), scalar(len(items)), state)
+            outputs = _iteration_of(call, call.scope.inner(), scalar(len(items)), state)
             state = outputs[: len(state)]
             items.append(outputs[len(state) :])
     except CannotConvertError:
@@ -116,8 +116,8 @@ def _scan_first_axes(call: Call, scope: Scope, state: list[Node], rows: list[Nod
     body = call.attr("body")
     require(len(body.outputs) >= len(state), "its body does not fit its inputs")
 
-    def step(region: Region, turn: Node, now: list[Node]) -> list[Node]:
-        return scope.inner(region).read(body, [*now, *(pick(region.capture(row), 0, turn) for row in rows)])
+    def step(region: Region, iteration: Node, now: list[Node]) -> list[Node]:
+        return scope.inner(region).read(body, [*now, *(pick(region.capture(row), 0, iteration) for row in rows)])
 
     return Loop(state, step).run_for(lengths[0])
 
@@ -153,8 +153,8 @@ def _batched_scan(call: Call, count: int) -> list[Node]:
         raise CannotConvertError("it has sequence lengths; convert the model to opset 9 or later")
     require(all(x.rank > 1 for x in call.operands[-count:]), "its scanned inputs need a batch axis")
 
-    def sample(region: Region, turn: Node, _: list[Node]) -> list[Node]:
-        operands = [pick(region.capture(x), 0, turn) for x in call.operands]
+    def sample(region: Region, iteration: Node, _: list[Node]) -> list[Node]:
+        operands = [pick(region.capture(x), 0, iteration) for x in call.operands]
         pairs = zip(operands[-count:], _per_item(call, "directions", count), strict=True)
         rows = [flip(x, 0) if backwards else x for x, backwards in pairs]
         return _scan_first_axes(call, call.scope.inner(region), operands[:-count], rows)

@@ -14,7 +14,7 @@ from tensor_ir.ops.indexing import Gather, Scatter
 from tensor_ir.types import INT64, TensorType
 
 Step: TypeAlias = Callable[[Region, Node, list[Node]], list[Node]]
-"""From the turn's number and the state to the next state, followed by this turn's items."""
+"""From the iteration's number and the state to the next state, followed by this iteration's items."""
 
 
 def pick(x: Node, axis: int, place: Node) -> Node:
@@ -38,8 +38,8 @@ class Loop:
     def __init__(self, state: Sequence[Node], step: Step) -> None:
         require_tensors(state)
         self._first, self.region = list(state), Region()
-        self.turn, *self.state = parameters([TensorType(INT64, ()), *(node.type for node in state)])
-        outputs = step(self.region, self.turn, self.state)
+        self.iteration, *self.state = parameters([TensorType(INT64, ()), *(node.type for node in state)])
+        outputs = step(self.region, self.iteration, self.state)
         require_tensors(outputs)
         self.after, self.items = list(map(_kept_in_shape, self.state, outputs)), outputs[len(state) :]
 
@@ -47,9 +47,9 @@ class Loop:
         """The last state, then each kind of item stacked along a new first axis."""
         empty = [build.full((count, *item.shape), 0, item.dtype) for item in self.items]
         stacks = [build.parameter(f"stack {position}", node.type) for position, node in enumerate(empty)]
-        place = build.reshape(self.turn, (1,))
+        place = build.reshape(self.iteration, (1,))
         filled = [build.apply(Scatter(), stack, place, item) for stack, item in zip(stacks, self.items, strict=True)]
-        return self._run(build.call("lt", self.turn, scalar(count)), empty, stacks, filled, cell)
+        return self._run(build.call("lt", self.iteration, scalar(count)), empty, stacks, filled, cell)
 
     def run_while(self, test: Node) -> list[Node]:
         """The last state."""
@@ -60,7 +60,7 @@ class Loop:
     def _run(
         self, test: Node, empty: list[Node], stacks: list[Node], filled: list[Node], cell: Cell | None = None
     ) -> list[Node]:
-        arguments, captured = [self.turn, *self.state, *stacks], self.region.captured
-        step = self.region.body(arguments, [build.add(self.turn, 1), *self.after, *filled])
+        arguments, captured = [self.iteration, *self.state, *stacks], self.region.captured
+        step = self.region.body(arguments, [build.add(self.iteration, 1), *self.after, *filled])
         op = While(bodies=(self.region.body(arguments, [test]), step), captures=len(captured), cell=cell)
         return build.results(Node(op, [scalar(0), *self._first, *empty, *captured]))[1:]

@@ -1,4 +1,4 @@
-"""Quantization, and the products of quantized tensors, which are exact in 32-bit integers."""
+"""Quantization, and the matmuls and convolutions of quantized tensors, which are exact in 32-bit integers."""
 
 import ml_dtypes
 import numpy as np
@@ -83,7 +83,7 @@ def _centred(x: Node, zero: Node | None, axis: int) -> Node:
     return build.sub(wide, _per_axis(build.convert(zero, dtype), axis, x.rank)) if zero else wide
 
 
-def _centred_product(a: Node, a_zero: Node | None, b: Node, b_zero: Node | None) -> Node:
+def _centred_matmul(a: Node, a_zero: Node | None, b: Node, b_zero: Node | None) -> Node:
     a, b = _centred(a, a_zero, -2), _centred(b, b_zero, -1)
     return build.matmul(a, b) if a.dtype == b.dtype else build.matmul(*(build.convert(x, FLOAT32) for x in (a, b)))
 
@@ -98,8 +98,8 @@ def _requantized(call: Call, total: Node, left_axis: int, right_axis: int) -> No
     return _rounded(steps, _per_axis(call[7], right_axis, total.rank), call[7].dtype)
 
 
-converts("MatMulInteger")(lambda call: _centred_product(call[0], call.optional(2), call[1], call.optional(3)))
-converts("QLinearMatMul")(lambda call: _requantized(call, _centred_product(call[0], call[2], call[3], call[5]), -2, -1))
+converts("MatMulInteger")(lambda call: _centred_matmul(call[0], call.optional(2), call[1], call.optional(3)))
+converts("QLinearMatMul")(lambda call: _requantized(call, _centred_matmul(call[0], call[2], call[3], call[5]), -2, -1))
 
 
 @converts("ConvInteger")

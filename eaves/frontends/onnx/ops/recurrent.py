@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected by one product, ahead of the loop."""
+"""RNN, GRU and LSTM. The inputs of all steps are projected by one matmul, ahead of the loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -142,12 +142,12 @@ def _run_direction(call: Call, side: int, backwards: bool, activations: list[_Ac
     zeros = build.full((x.shape[1], weight.shape[1]), 0, x.dtype)
     first = [own(_time_major(call, call[5 + n]), 3) if call.optional(5 + n) else zeros for n in range(count)]
 
-    def step(region: Region, turn: Node, state: list[Node]) -> list[Node]:
+    def step(region: Region, iteration: Node, state: list[Node]) -> list[Node]:
         seen = region.capture(weight), region.capture(biases[1]), peepholes and region.capture(peepholes)
-        after = advance(_Cell(call, activations, *seen), pick(region.capture(inputs), 0, turn), *state)
+        after = advance(_Cell(call, activations, *seen), pick(region.capture(inputs), 0, iteration), *state)
         output = after[0]
         if lengths:
-            running = build.call("lt", turn, unsqueeze(region.capture(lengths), 1))
+            running = build.call("lt", iteration, unsqueeze(region.capture(lengths), 1))
             after = [select(running, new, old) for new, old in zip(after, state, strict=True)]
             output = select(running, output, 0)
         return [*after, output]

@@ -167,7 +167,7 @@ def _within(positions: Node, axis: _Axis) -> Node:
     return build.call("and", build.call("ge", positions, 0), build.call("le", positions, last))
 
 
-def _turn(axis: _Axis) -> tuple[bool, int]:
+def _priority(axis: _Axis) -> tuple[bool, int]:
     """Shrinking axes go first, and inner axes, which are read an element at a time, go while the tensor is small."""
     return (False, axis.index) if (axis.scale or 1) < 1 else (True, -axis.index)
 
@@ -179,7 +179,7 @@ def _resize(call: Call) -> Node:
     if radius:
         x = widen(x) if is_float(x.dtype) else build.convert(x, FLOAT32)
     kept = []
-    for axis in sorted(_plan(call), key=_turn):
+    for axis in sorted(_plan(call), key=_priority):
         positions = _positions(call, axis)
         x = _interpolate(call, x, axis, positions, radius) if radius else _nearest(call, x, axis, positions)
         kept += [along(_within(positions, axis), axis.index, x.rank)] if axis.crop else []

@@ -16,7 +16,7 @@ _PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWE
 
 
 def stated_sweeps(call: Call, rank: int, kernel: Sequence[int]) -> list[Sweep]:
-    """The sweeps that the attributes spell out, before `auto_pad`."""
+    """The sweeps that the attributes give, before `auto_pad`."""
     strides, dilations = (call.attr(name) or [1] * rank for name in ("strides", "dilations"))
     pads = call.attr("pads") or [0] * 2 * rank
     fits = rank > 0 and len(kernel) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank

@@ -1,4 +1,4 @@
-"""Matrix products, Einsum and the determinant."""
+"""Matmuls, Einsum and the determinant."""
 
 import re
 from collections.abc import Hashable
@@ -105,23 +105,23 @@ converts("Einsum")(lambda call: einsum(call.attr("equation"), *call.operands))
 
 @converts("Det")
 def _determinant(call: Call) -> Node:
-    """Gaussian elimination with row pivoting, a column each turn."""
+    """Gaussian elimination with row pivoting, a column each iteration."""
     x = widen(call[0])
     require(x.rank >= 2, "{} is not a matrix", x.type)
     down, across, size = x.rank - 2, x.rank - 1, x.shape[-1]
     x = build.broadcast(x, (*x.shape[:-2], size, size))
 
-    def eliminate(region: Region, turn: Node, state: list[Node]) -> list[Node]:
+    def eliminate(region: Region, iteration: Node, state: list[Node]) -> list[Node]:
         matrix, total = state
-        rows, here = region.capture(iota(size, down, x.rank)), build.reshape(turn, (1,))
-        candidates = select(build.call("ge", rows, turn), build.call("abs", pick(matrix, across, here)), -1)
+        rows, here = region.capture(iota(size, down, x.rank)), build.reshape(iteration, (1,))
+        candidates = select(build.call("ge", rows, iteration), build.call("abs", pick(matrix, across, here)), -1)
         best = build.apply(ArgReduce("max", down), candidates)
-        order = select(build.call("eq", rows, turn), best, select(build.call("eq", rows, best), turn, rows))
+        order = select(build.call("eq", rows, iteration), best, select(build.call("eq", rows, best), iteration, rows))
         matrix = build.apply(GatherElements(down), matrix, build.broadcast(order, x.shape))
         row = pick(matrix, down, here)
         pivot = pick(row, across, here)
         factors = build.div(pick(matrix, across, here), select(build.call("eq", pivot, 0), 1, pivot))
-        signed = select(build.call("eq", best, turn), pivot, build.call("neg", pivot))
+        signed = select(build.call("eq", best, iteration), pivot, build.call("neg", pivot))
         return [build.sub(matrix, build.mul(factors, row)), build.mul(total, signed)]
 
     _, total = Loop([x, build.full((*x.shape[:-2], 1, 1), 1, x.dtype)], eliminate).run_for(size)

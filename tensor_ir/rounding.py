@@ -4,7 +4,7 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Trait
 
 
-def before_steps(graph: Graph) -> set[Node]:
+def before_roundings(graph: Graph) -> set[Node]:
     """The values that reach a rounding or a comparison through plain arithmetic and moves."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
