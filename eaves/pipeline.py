@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from eaves.frontends.opening import Model
+from eaves.frontends.source import Run
 from eaves.optimizer import Optimizer
 from eaves.options import Options
 from eaves.report import Verification
@@ -22,6 +23,7 @@ from eaves.verify.plain import PlainComparison, compare_with_plain
 from eaves.verify.verifier import Attempt, Verdict, Verifier
 from egraph.core.rule import Rule
 from egraph.trace import StageTrace
+from tensor_ir.graph import Graph
 from tensor_ir.limits import refusing_out_of_memory
 
 
@@ -107,8 +109,11 @@ class Job(Optimizer):
     def _diagnose(self, rules: Sequence[Rule], failed: Artifact, samples: Sequence[Inputs], tolerance: float) -> str:
         traces: list[StageTrace] = []
         outcome = self.search(rules, traces.append)  # Again, as no e-graph is kept while all goes well.
-        diagnosis = Diagnosis(traces, rules, tolerance, lambda graph: self.build(replace(outcome, graph=graph)).open())
-        finding = diagnosis.explain(samples)
+
+        def on_target(graph: Graph) -> Run:
+            return self.build(replace(outcome, graph=graph, offers=None)).open()
+
+        finding = Diagnosis(traces, rules, tolerance, on_target).explain(samples)
         if self.dump:
             self.dump.failure(failed, finding)
         return finding

@@ -13,11 +13,11 @@ from egraph.core.rule import Rule, Stage
 from egraph.core.saturate import saturate
 from egraph.core.terms import Signature, Terms
 from egraph.cost.estimate import predicted_seconds, weight_bytes
-from egraph.cost.model import CostModel
+from egraph.cost.model import CostModel, Offer, OfferKey
 from egraph.cost.pricing import Pricing
 from egraph.effort import DEFAULT, Effort
-from egraph.extract.barriers import with_barriers
 from egraph.extract.choose import Choice, Chooser
+from egraph.extract.plan import plan
 from egraph.loops import hoist_invariants
 from egraph.provenance import Provenance
 from egraph.repeats import dead_ends, without_repeats
@@ -34,6 +34,7 @@ _SECONDS_PER_WEIGHT_BYTE = (1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-6)
 """What a stored byte is charged in extraction. The charge rises until the weights fit their budget."""
 _CLOSE_ENOUGH = 2
 """The ratio between a charge that is too low and one that is not, at which bisecting stops."""
+_EXTRACTION_LIMITS = {"budget": "extraction budget", "clock": "time limit"}
 _DEEP_NODES = 1200
 _MOST_DISTINCT = 0.25
 """In a smaller or more varied graph, solving the distinct layers twice more would cost what it saves."""
@@ -49,6 +50,8 @@ class Outcome:
     timings: dict[str, float]
     rule_sources: dict[str, list[str]] = field(default_factory=dict)
     """The source nodes that each rule touched, rules that only removed nodes included."""
+    offers: Mapping[Node, Offer] | None = None
+    """How each node is to run. None for a graph that was not searched."""
 
 
 def weight_budget(graph: Graph, max_growth: float) -> int:
@@ -67,15 +70,16 @@ def search(
     on_stage: Callable[[str], None] | None = None,
     observer: Observer | None = None,
 ) -> Outcome:
-    """The cheapest equal graph found. It is never dearer, and its weights grow by the share `max_growth` at most."""
+    """The cheapest equal graph found. It never costs more, and its weights grow by the share `max_growth` at most."""
     if not rules:
         return Outcome(graph, "no rules", {}, {})
     spare_bytes = weight_budget(graph, max_growth) - weight_bytes(graph)
     run = _Search(rules, Pricing(costs, sample_sizes), spare_bytes, effort, on_stage, observer)
     with without_collection():
-        best = with_barriers(without_shields(run.optimize(graph)), run.pricing)
+        best = plan(without_shields(run.optimize(graph)), run.pricing, run.chosen)
     stop_reason = ", ".join(sorted(run.limits)) or "saturated"
-    return Outcome(best, stop_reason, dict(run.used.most_common()), dict(run.timings), run.provenance.rule_sources)
+    used, sources = dict(run.used.most_common()), run.provenance.rule_sources
+    return Outcome(best.graph, stop_reason, used, dict(run.timings), sources, best.offers)
 
 
 @contextmanager
@@ -117,6 +121,7 @@ class _Search:
         self._rules, self.pricing, self._spare_bytes, self._effort = rules, pricing, spare_bytes, effort
         self._on_stage, self._observer = on_stage, observer
         self.provenance = Provenance()
+        self.chosen: dict[Node, Set[OfferKey]] = {}
         self.limits: set[str] = set()
         self.used: Counter[str] = Counter()
         self.timings: dict[str, float] = defaultdict(float)
@@ -144,18 +149,19 @@ class _Search:
         with self._timed("extract"):
             chooser, before = Chooser(graph, saturated.terms, self.pricing), weight_bytes(graph)
             charge, choice = self._within_budget(chooser, before + self._spare_bytes)
+            if limit := _EXTRACTION_LIMITS.get(choice.stop_reason):
+                self.limits.add(limit)
             growth = weight_bytes(choice.graph) - before
             if growth > self._spare_bytes:
                 self.limits.add("weight budget")
-            kept = growth <= self._spare_bytes and self._may_replace(graph, choice.graph)
+            kept = growth <= self._spare_bytes and self._may_replace(graph, choice)
         trace = StageTrace(stage, graph, saturated.terms, chooser, charge, choice, kept)
         if self._observer:
             self._observer(trace)
         if not kept:
             return graph
         self.provenance.add(trace)
-        if choice.stop_reason == "clock":
-            self.limits.add("time limit")
+        self.chosen.update(choice.offers)
         self._spare_bytes -= growth
         self.used += choice.rules
         return choice.graph
@@ -198,8 +204,10 @@ class _Search:
         avoided = dead_ends(terms, best.enodes.values())
         return avoided if solve(avoided)[1].seconds <= best.seconds * (1 + _NEGLIGIBLE) else frozenset()
 
-    def _may_replace(self, graph: Graph, chosen: Graph) -> bool:
-        if predicted_seconds(chosen, self.pricing) > predicted_seconds(graph, self.pricing) * (1 + 1e-9):
+    def _may_replace(self, graph: Graph, choice: Choice) -> bool:
+        chosen = choice.graph
+        # Extraction's costs add up only if a fused value can be shared, which no compiler does.
+        if predicted_seconds(chosen, self.pricing, choice.offers) > predicted_seconds(graph, self.pricing) * (1 + 1e-9):
             return False
         # An op may have been dropped although the size of its result is still needed.
         return not unexplained_symbols(chosen) - unexplained_symbols(graph)

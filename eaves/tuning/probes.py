@@ -10,7 +10,7 @@ import numpy as np
 from egraph.cost.pricing import Pricing
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
-from egraph.extract.barriers import with_barriers
+from egraph.extract.plan import plan
 from egraph.rules import algorithm
 from egraph.rules.winograd import in_tiles
 from tensor_ir import build
@@ -48,7 +48,7 @@ def placeholder_weight(type_: TensorType) -> Node:
 def as_graph(value: Node) -> Graph:
     """With the barriers that a search would leave around it."""
     inputs = tuple(node for node in Graph((), (value,)).nodes if isinstance(node.op, Parameter))
-    return with_barriers(Graph(inputs, (value,)), Pricing(Roofline(load_profile("cpu")), {}))
+    return plan(Graph(inputs, (value,)), Pricing(Roofline(load_profile("cpu")), {})).graph
 
 
 def _activated(x: Node) -> Node:

@@ -1,6 +1,6 @@
 """Costs in which the kernels that could win have been timed on this device.
 
-An untimed kernel is priced somewhat below its prediction. So a search picks, in turn, every rival that the cost
+An untimed kernel is priced somewhat below its prediction. So successive searches pick every rival that the cost
 model cannot rule out. Those are timed, and the others never need to be.
 """
 
@@ -46,15 +46,20 @@ class _Kernel:
     operands: tuple[Operand, ...]
 
     @classmethod
-    def of(cls, op: Op, operands: Sequence[Operand]) -> Self:
-        """Without its epilogue, so that one timing serves a kernel whatever is moved into it."""
+    def of(cls, op: Op, operands: Sequence[Operand], offer: Offer) -> Self | None:
+        """What the offer runs, if that is worth timing. One timing serves a kernel whatever its epilogue is."""
+        least, most = _WORTH_TIMING
+        if not isinstance(op, Dot | Conv | Attention | Kernel) or not least < offer.seconds < most:
+            return None
+        if isinstance(offer.detail, tuple):
+            op, operands = offer.detail
         if isinstance(op, KernelWithEpilogue):
             op, operands = replace(op, epilogue=Epilogue()), operands[: len(operands) - op.epilogue.arity]
         return cls(op, tuple(operands))
 
     @cached_property
     def key(self) -> str:
-        """The same for the many spellings of one product."""
+        """The same for the many labellings of one matmul."""
         op, types = self.op, [x.type for x in self.operands if isinstance(x.type, TensorType)]
         form = _as_matrices(op, *types) if isinstance(op, Dot) else (op, [x.shape for x in types])
         spelled = repr((form, [x.dtype.name for x in types], [x.fixed for x in self.operands]))
@@ -94,16 +99,17 @@ class TimedCosts:
         return self._model.conversions(type_)
 
     def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
-        offers = self._model.offers(op, result, operands)
-        if not _is_contested(op, offers):
-            return offers
-        kernel = _Kernel.of(op, operands)
+        return [self._timed(op, result, operands, offer) for offer in self._model.offers(op, result, operands)]
+
+    def _timed(self, op: Op, result: Type, operands: Sequence[Operand], offer: Offer) -> Offer:
+        if (kernel := _Kernel.of(op, operands, offer)) is None:
+            return offer
         predicted = self._model.offers(kernel.op, result, kernel.operands)[0].seconds
         seconds = ratio * self._unit if (ratio := self._ratio(kernel)) else predicted * self._untimed_share
-        return [replace(offers[0], seconds=seconds + offers[0].seconds - predicted)]
+        return replace(offer, seconds=seconds + offer.seconds - predicted)
 
     def settle(self, search: Callable[[], Graph]) -> None:
-        """Search with these costs and time by turns, until the search picks nothing new."""
+        """Alternate between searching with these costs and timing, until the search picks nothing new."""
         stopwatch, self._untimed_share = Stopwatch(as_graph(reference())), _BENEFIT_OF_DOUBT
         for _ in range(_ROUNDS):
             untimed = [kernel for kernel in self._kernels(search()) if self._ratio(kernel) is None]
@@ -114,11 +120,11 @@ class TimedCosts:
         self._untimed_share = 1.0
 
     def _kernels(self, graph: Graph) -> list[_Kernel]:
-        pricing, found = self._pricing, []
+        pricing, found = self._pricing, list[_Kernel]()
         for node in graph.all_nodes():
             operands = tuple(map(pricing.operand, node.inputs))
-            if _is_contested(node.op, pricing.offers(node.op, node.type, operands)):
-                found.append(_Kernel.of(pricing.sample_op(node.op), operands))
+            offers = pricing.offers(node.op, node.type, operands)
+            found += filter(None, (_Kernel.of(pricing.sample_op(node.op), operands, offer) for offer in offers))
         return list({kernel.key: kernel for kernel in dict.fromkeys(found)}.values())
 
     def _ratio(self, kernel: _Kernel) -> float | None:
@@ -134,8 +140,3 @@ class TimedCosts:
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(self._folder / kernel.key) as file:
                 file.write(_RATIO.dump_json(ratio))
-
-
-def _is_contested(op: Op, offers: Sequence[Offer]) -> bool:
-    least, most = _WORTH_TIMING
-    return isinstance(op, Dot | Conv | Attention | Kernel) and len(offers) == 1 and least < offers[0].seconds < most

@@ -5,11 +5,12 @@ and loaded by each, where extraction would let them share a single fused copy.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import TypeAlias
 
-from egraph.cost.model import STORED, CostModel, Offer
+from egraph.cost.model import STORED, CostModel, Offer, OfferKey
 from egraph.cost.pricing import Pricing
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph, Node
@@ -17,6 +18,9 @@ from tensor_ir.ops.base import Trait
 from tensor_ir.ops.call import NamedCall, open_graphs
 from tensor_ir.ops.movement import Broadcast, Reshape
 from tensor_ir.types import TensorType
+
+Chosen: TypeAlias = Mapping[Node, Set[OfferKey]]
+"""The offers that extraction took for each node."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ def weight_bytes(graph: Graph) -> int:
 
 
 def estimate(graph: Graph, costs: CostModel, sample_sizes: Mapping[str, int] = MappingProxyType({})) -> Estimate:
-    """Each region counts once, as if every loop ran one turn."""
+    """Each region counts once, as if every loop ran one iteration."""
     pricing = Pricing(costs, sample_sizes)
     nodes = [node for each in open_graphs(graph) for node in each.nodes]
     nodes = [node for node in nodes if not node.op.has(Trait.FREE)]
@@ -46,13 +50,13 @@ def estimate(graph: Graph, costs: CostModel, sample_sizes: Mapping[str, int] = M
     )
 
 
-def predicted_seconds(graph: Graph, pricing: Pricing) -> float:
-    return sum(offer.seconds for offer in _all_offers(graph, pricing))
+def predicted_seconds(graph: Graph, pricing: Pricing, chosen: Chosen = MappingProxyType({})) -> float:
+    return sum(offer.seconds for offer in _all_offers(graph, pricing, chosen))
 
 
-def _all_offers(graph: Graph, pricing: Pricing) -> Iterator[Offer]:
+def _all_offers(graph: Graph, pricing: Pricing, chosen: Chosen = MappingProxyType({})) -> Iterator[Offer]:
     for each in open_graphs(graph):
-        yield from (offer for _, offer in kernel_offers(each, pricing))
+        yield from (offer for _, offer in kernel_offers(each, pricing, chosen))
 
 
 def node_flops(node: Node, pricing: Pricing) -> int:
@@ -72,6 +76,8 @@ class _Plan:
     steps: tuple["_Plan", ...]
     price: float
     """What one reader pays: nothing for a shared value, which is computed in any case."""
+    departures: int
+    """How many of its steps are not what extraction chose."""
     shared: bool = False
 
 
@@ -83,14 +89,19 @@ def _shared_values(graph: Graph) -> set[Node]:
     return {node for node, count in readers.items() if count > 1}
 
 
-def _consider(plans: dict[str, _Plan], node: Node, offer: Offer, steps: Iterable[_Plan | None]) -> bool:
-    distinct = dict.fromkeys(steps)
-    ready = tuple(step for step in distinct if step)
-    price = offer.seconds + sum(step.price for step in ready)
-    better = len(ready) == len(distinct) and (offer.form not in plans or price < plans[offer.form].price)
-    if better:
-        plans[offer.form] = _Plan(node, offer, ready, price)
-    return better
+def _consider(
+    plans: dict[str, _Plan], node: Node, offer: Offer, steps: Iterable[_Plan | None], departures: int = 0
+) -> bool:
+    ready, price = [], offer.seconds
+    for step in dict.fromkeys(steps):
+        if step is None:
+            return False
+        ready.append(step)
+        price, departures = price + step.price, departures + step.departures
+    if (best := plans.get(offer.form)) and (best.departures, best.price) <= (departures, price):
+        return False
+    plans[offer.form] = _Plan(node, offer, tuple(ready), price, departures)
+    return True
 
 
 def _convert(plans: dict[str, _Plan], node: Node, pricing: Pricing) -> None:
@@ -99,18 +110,22 @@ def _convert(plans: dict[str, _Plan], node: Node, pricing: Pricing) -> None:
         pass
 
 
-def kernel_offers(graph: Graph, pricing: Pricing) -> list[tuple[Node, Offer]]:
-    """The cheapest way to run each node of this very graph."""
+def kernel_offers(graph: Graph, pricing: Pricing, chosen: Chosen = MappingProxyType({})) -> list[tuple[Node, Offer]]:
+    """The offers and conversions that run this very graph: those `chosen`, and elsewhere the cheapest.
+
+    A choice is reopened only at a shared value and its readers, as extraction may have fused it into several.
+    """
     shared = _shared_values(graph)
     best: dict[Node, dict[str, _Plan]] = {}
     for node in graph.nodes:
         plans = best[node] = {}
+        kept = chosen.get(node) if node not in shared and shared.isdisjoint(node.inputs) else None
         for offer in pricing.offers(node.op, node.type, tuple(map(pricing.operand, node.inputs))):
             steps = (best[operand].get(form) for operand, form in zip(node.inputs, offer.needs, strict=True))
-            _consider(plans, node, offer, steps)
+            _consider(plans, node, offer, steps, kept is not None and offer.key not in kept)
         _convert(plans, node, pricing)
         if node in shared and STORED in plans:
-            plans[STORED] = replace(plans[STORED], price=0, shared=True)
+            plans[STORED] = replace(plans[STORED], price=0, departures=0, shared=True)
             _convert(plans, node, pricing)
         if not plans:
             raise UnsupportedModelError(f"the target cannot run {node.op.name} giving {node.type}, from {node.sources}")

@@ -4,15 +4,18 @@ Extraction needs costs that add up, while what an op costs depends on its neighb
 bytes. So a value may be held in several forms, and each way to make one form from others has its own price.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tensor_ir.ops.base import Op
 from tensor_ir.types import Type
 
 STORED = "stored"
 """The form of a tensor in memory. Every cost model has it, and a graph's outputs take it."""
+
+OfferKey: TypeAlias = tuple[str, tuple[str, ...]]
+"""What tells an offer from the others for the same op."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,14 @@ class Offer:
     """Whether the compiler must be told to keep the stored operands apart from this op."""
     barrier_after: bool = False
     """The same for the result and its readers."""
+    fuses: int | None = None
+    """The operand whose op the target's writer makes one node with this one."""
+    detail: Hashable = None
+    """Whatever else was assumed in the price, for the writer to follow or for a timing to repeat."""
+
+    @property
+    def key(self) -> OfferKey:
+        return self.form, self.needs
 
 
 class CostModel(Protocol):

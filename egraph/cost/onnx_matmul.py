@@ -22,7 +22,7 @@ _THREADS_SECONDS = 2e-5
 _PACKING_COLUMNS = 48
 """Packing the second operand takes as long as multiplying it by this many more vectors. A constant is packed ahead."""
 _SWAPPED_SLOWDOWN = 0.15
-"""How much slower a product runs when it reads its first operand with the last two axes swapped."""
+"""How much slower a matmul runs when it reads its first operand with the last two axes swapped."""
 _HIDDEN_MOVE = 1.1
 """A move inside a dot counts for a little more than the same one outside, where rules can still get at it."""
 
@@ -40,6 +40,10 @@ class MatMulPlan:
     first: Axes
     second: Axes
     result: Axes
+
+    def operand(self, position: int) -> Axes:
+        """The axes that the dot's operand at this position is brought to."""
+        return self.second if position != self.swapped else self.first
 
 
 def flattened(axes: Axes) -> Labels:
@@ -62,16 +66,16 @@ def plan_matmul(dot: Dot, left: Operand, right: Operand) -> tuple[MatMulPlan, fl
     def seconds(plan: MatMulPlan) -> float:
         sides = [(dot.left, left), (dot.right, right)][:: -1 if plan.swapped else 1]
         is_gemm = len(plan.first) == len(plan.second) == 2
-        product = prices.product(plan, dot.summed, packed=sides[1][1].fixed)
+        matmul = prices.matmul(plan, dot.summed, packed=sides[1][1].fixed)
         swap = 0 if is_gemm else NODE_SECONDS
-        swaps = swap + _SWAPPED_SLOWDOWN * product, swap
+        swaps = swap + _SWAPPED_SLOWDOWN * matmul, swap
         moves = [
             prices.move(labels, axes, swap_seconds)
             for (labels, operand), axes, swap_seconds in zip(sides, (plan.first, plan.second), swaps, strict=True)
             if not operand.fixed
         ]
         after = prices.move(tuple(range(dot.rank)), plan.result)
-        return _HIDDEN_MOVE * (sum(moves) + after) + product
+        return _HIDDEN_MOVE * (sum(moves) + after) + matmul
 
     return min(((plan, seconds(plan)) for plan in _plans(dot)), key=lambda priced: priced[1])
 
@@ -128,11 +132,11 @@ class _Prices:
             return reshape if regrouped or list(map(self.count, axes)) != [self.sizes[x] for x in labels] else 0
         nbytes = self.count(labels) * self.itemsize
         if swap_seconds is not None and not regrouped and labels == flattened((*axes[:-2], *axes[:-3:-1])):
-            # ONNX Runtime folds this transpose into the product, which then packs the operand more slowly.
+            # ONNX Runtime folds this transpose into the matmul, which then packs the operand more slowly.
             return swap_seconds + nbytes / 2 / BYTES_PER_SECOND
         return transpose_seconds([have.index(label) for label in want], nbytes) + reshape * regrouped
 
-    def product(self, plan: MatMulPlan, summed: Labels, packed: bool) -> float:
+    def matmul(self, plan: MatMulPlan, summed: Labels, packed: bool) -> float:
         depth, total = self.count(summed), self.count(flattened(plan.result))
         columns = self.count(plan.second[-1]) if len(plan.second) > 1 else 1
         # All the rows go through one matrix at once, but a batch of matrices takes a call for each.
@@ -142,7 +146,7 @@ class _Prices:
         # A single row is multiplied without packing anything.
         packing = 0 if all_rows == calls or packed else calls * columns
         if self.symbolic and all_rows != calls:
-            # The real rows may be far fewer than the sample's, and then fewer, wider products are the faster.
+            # The real rows may be far fewer than the sample's, and then fewer, wider matmuls are the faster.
             packing += all_rows
         computing = 2 * depth * (total + _PACKING_COLUMNS * packing) / MATMUL_FLOPS_PER_SECOND
         moving = (depth * (all_rows + calls * columns) + total) * self.itemsize / BYTES_PER_SECOND

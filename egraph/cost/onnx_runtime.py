@@ -12,6 +12,7 @@ from egraph.cost.onnx_matmul import (
     BYTES_PER_SECOND,
     MATMUL_FLOPS_PER_SECOND,
     NODE_SECONDS,
+    flattened,
     plan_matmul,
     transpose_seconds,
 )
@@ -25,14 +26,17 @@ from tensor_ir.ops.leaves import ConstantOp, DimValues, Iota, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv
-from tensor_ir.types import BOOL, INT64, DType, TensorType, Type, is_float
+from tensor_ir.types import BOOL, FLOAT32, INT64, DType, TensorType, Type, is_float
 from tensor_ir.weights import SMALL_ELEMENTS
 
 _VECTOR_FLOPS_PER_SECOND = 3e10
 
 _BROADCASTABLE = "broadcastable"
 _PER_CHANNEL = "per_channel"
+_BY_CHANNEL = "by_channel"
+"""Like `_PER_CHANNEL`, but not one number for all."""
 _PER_COLUMN = "per_column"
+_CHANNELS_SCALED = "channels_scaled"
 _CONVOLVED = "convolved"
 _AWAITS_ACTIVATION = "awaits_activation"
 _MATRIX_PRODUCT = "matrix_product"
@@ -40,6 +44,8 @@ _LAYER_NORMED = "layer_normed"
 _LAYER_NORM_SCALED = "layer_norm_scaled"
 _RMS_NORMED = "rms_normed"
 _PENDING_SUM = "pending_sum"
+_RESHAPED, _TRANSPOSED = "reshaped", "transposed"
+"""A move that is left to a matmul, which makes one of that kind anyway."""
 _SQUEEZABLE = "squeezable"
 
 _NAMED_ALIKE = "neg abs sign floor ceil round relu reciprocal sqrt exp log tanh sigmoid erf sin cos tan asin acos atan"
@@ -60,7 +66,7 @@ _OP_TYPES = {
     "clamp": "Clip",
     "convert": "Cast",
 }
-_SPELLED_OUT = {
+_DECOMPOSED = {
     "rsqrt": ("Sqrt", "Reciprocal"),
     "clamp": ("Max", "Min"),
     "gelu": ("Div", "Erf", "Add", "Mul", "Mul"),
@@ -82,7 +88,8 @@ def _offer(form: str, needs: Sequence[str], nodes: float, moved: int = 0, second
 def _vector_forms(x: TensorType) -> list[str]:
     """The roles that a tensor can take as a bias or a scale."""
     varying = {axis for axis, dim in enumerate(x.shape) if dim != 1}
-    return [form for form, axis in ((_PER_CHANNEL, 1), (_PER_COLUMN, x.rank - 1)) if varying <= {axis}]
+    forms = [form for form, axis in ((_PER_CHANNEL, 1), (_PER_COLUMN, x.rank - 1)) if varying <= {axis}]
+    return forms + [_BY_CHANNEL] * (varying == {1})
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,8 @@ class OnnxRuntimeCosts:
                 yield from self._broadcast(result, tensors[0], operands[0].fixed)
             case Transpose(perm) if self.runs("Transpose", dtype):
                 order = [axis for axis in perm if operands[0].symbolic or tensors[0].shape[axis] != 1]
-                yield Offer(STORED, (STORED,), transpose_seconds(order, result.nbytes), moved)
+                yield Offer(STORED, (STORED,), seconds := transpose_seconds(order, result.nbytes), moved)
+                yield Offer(_TRANSPOSED, (STORED,), seconds - NODE_SECONDS, moved)
             case Slice(steps=steps) if self.runs("Slice", dtype) and (self.opset >= 10 or set(steps) <= {1}):
                 cut = op.cut_axes(tensors[0].shape)
                 # Slices along one axis often share a Split.
@@ -137,7 +145,14 @@ class OnnxRuntimeCosts:
                 plan, seconds = plan_matmul(op, *operands)
                 is_gemm = len(plan.first) == len(plan.second) == 2 and plan.result == ((0,), (1,))
                 for form in (STORED, _MATRIX_PRODUCT) if is_gemm and self.runs("Gemm", dtype) else (STORED,):
-                    yield Offer(form, tuple(stored), seconds, moved)
+                    yield Offer(form, tuple(stored), seconds, moved, detail=plan)
+                for position, (labels, x) in enumerate(zip((op.left, op.right), operands, strict=True)):
+                    axes = plan.operand(position)
+                    merges = any(len(axis) != 1 for axis in axes) and not x.symbolic
+                    move = _TRANSPOSED if flattened(axes) != labels else _RESHAPED if merges else None
+                    if move and not x.fixed and not is_gemm:
+                        needs = (move, STORED) if position == 0 else (STORED, move)
+                        yield Offer(STORED, needs, seconds, moved, fuses=position, detail=plan)
             case Conv() if self.runs("ConvTranspose" if op.spread else "Conv", dtype):
                 yield from self._conv(op, result, operands, tensors, moved)
             case OverAxes() if self.runs("Softmax", dtype):
@@ -158,7 +173,7 @@ class OnnxRuntimeCosts:
         whole = self.runs(elementwise_op_type(function, dtype), dtype)
         if function == "clamp" and not all(operand.fixed for operand in operands[1:]):
             whole = False
-        parts = _SPELLED_OUT.get(function, ("",))
+        parts = _DECOMPOSED.get(function, ("",))
         if not whole and not all(self.runs(part, dtype) for part in parts):
             return
         nodes = 1 if whole else len(parts)
@@ -173,15 +188,25 @@ class OnnxRuntimeCosts:
             yield _offer(STORED, [_PENDING_SUM], nodes, moved, seconds)
         if function in ("relu", "clamp", "sigmoid", "tanh") and whole:
             yield _offer(STORED, [_AWAITS_ACTIVATION, *[_BROADCASTABLE] * (len(operands) - 1)], 1)
-        for form, first, second, price in self._absorbed(function):
-            yield from (_offer(form, needs, price) for needs in ((first, second), (second, first)))
+        absorbed = list(self._absorbed(function))
+        for position, other in ((0, 1), (1, 0)) if len(operands) == 2 else ():
+            # A scale and a bias for each channel are one BatchNormalization.
+            per_channel = dtype == FLOAT32 and result.rank > 1 and operands[other].fixed
+            if per_channel and function == "mul":
+                yield _offer(_CHANNELS_SCALED, (STORED, _PER_CHANNEL)[:: other - position], 1, moved, seconds)
+            batch_norm = [(STORED, _CHANNELS_SCALED, _BY_CHANNEL, 0)] * (per_channel and function == "add")
+            for form, first, second, price in (*absorbed, *batch_norm):
+                needs = (first, second)[:: other - position]
+                yield Offer(form, needs, price * NODE_SECONDS, fuses=None if price else position)
 
     def _absorbed(self, function: str) -> Iterator[tuple[str, str, str, int]]:
-        """The sums and products that move no bytes of their own: the form, the operands' forms, and the nodes."""
+        """An Add or a Mul that moves no bytes of its own: its form, its operands' forms, and its nodes."""
         if function == "add":
             yield _AWAITS_ACTIVATION, _CONVOLVED, _PER_CHANNEL, 0
             yield STORED, _MATRIX_PRODUCT, _BROADCASTABLE, 0
             yield STORED, _LAYER_NORM_SCALED, _PER_COLUMN, int(self.opset < 17)
+            if self.opset >= 17:
+                yield STORED, _LAYER_NORMED, _PER_COLUMN, 0
             yield _PENDING_SUM, STORED, _BROADCASTABLE, 1
         elif function == "mul":
             yield _LAYER_NORM_SCALED, _LAYER_NORMED, _PER_COLUMN, int(self.opset < 17)
@@ -192,10 +217,12 @@ class OnnxRuntimeCosts:
     def _reshape(self, result: TensorType, x: TensorType, symbolic: bool) -> Iterator[Offer]:
         # A target that does not begin like the operand is computed at run time.
         yield _offer(STORED, [STORED], 3 if symbolic and result.shape[:1] != x.shape[:1] else 1)
+        if not symbolic and result.rank > x.rank:
+            yield _offer(_RESHAPED, [STORED], 0)
         if result.shape == (1,) * (result.rank - x.rank) + x.shape:
             yield _offer(_BROADCASTABLE, [_BROADCASTABLE], 0)
         if result.rank < x.rank and [dim for dim in x.shape if dim != 1] == [dim for dim in result.shape if dim != 1]:
-            yield _offer(STORED, [_SQUEEZABLE], 0)
+            yield Offer(STORED, (_SQUEEZABLE,), 0, fuses=0)
 
     def _broadcast(self, result: TensorType, x: TensorType, fixed: bool) -> Iterator[Offer]:
         for form in (_BROADCASTABLE, *_vector_forms(x)):
@@ -229,12 +256,12 @@ class OnnxRuntimeCosts:
             since, parts, form = (17, 7, _LAYER_NORMED) if isinstance(op, LayerNorm) else (23, 5, _RMS_NORMED)
             nodes = 1 if self.opset >= since else parts
             if nodes > 1 and x.dtype.itemsize < 4:
-                return  # It would take two casts more than the source's own spelling.
+                return  # It would take two casts more than the source does.
             if self.opset >= since:
                 # The fraction keeps a norm's weight in place unless moving it gains something.
                 yield _offer(STORED, [STORED], 1.1 + moves, passes * (1 + 2 * moves))
             else:
-                # ONNX Runtime recognizes a spelled-out norm only with its weight.
+                # ONNX Runtime recognizes a decomposed norm only with its weight.
                 yield _offer(STORED, [STORED], nodes, passes * (parts - 2))
-            if trailing:
+            if op.axes == (x.rank - 1,):
                 yield from (_offer(form, [need], nodes, passes) for need in (STORED, _PENDING_SUM))

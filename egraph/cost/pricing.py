@@ -47,6 +47,9 @@ class Pricing:
             self._offers[op, operands] = offers
         return offers
 
+    def is_conversion(self, offer: Offer, type_: Type) -> bool:
+        return any(offer is each for each in self.conversions(type_))
+
     def conversions(self, type_: Type) -> Sequence[Offer]:
         offers = self._conversions.get(type_)
         if offers is None:

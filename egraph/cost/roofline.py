@@ -127,8 +127,10 @@ class Roofline:
                 offers = [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
                 if not fixed[1] and self._is_large_matrix(types[1]):
                     matrix = types[1].with_shape(types[1].shape[::-1])
-                    seconds = self._xla.dot(replace(dot, right=dot.right[::-1]), types[0], matrix, (fixed[0], True))
-                    offers.append(Offer(STORED, (STORED, _SWAPPED), seconds, moved))
+                    swapped_dot = replace(dot, right=dot.right[::-1])
+                    seconds = self._xla.dot(swapped_dot, types[0], matrix, (fixed[0], True))
+                    runs = swapped_dot, (operands[0], Operand(matrix, fixed=True))
+                    offers.append(Offer(STORED, (STORED, _SWAPPED), seconds, moved, detail=runs))
                 return offers
             case Conv():
                 return [Offer(STORED, stored, self._xla.conv(op, result, *types), moved)]

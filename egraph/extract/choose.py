@@ -1,10 +1,12 @@
 """From an e-graph to the cheapest graph in it: states the extraction problem, and builds its answer."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from egraph.core.terms import ENode, Terms
-from egraph.cost.model import STORED, Offer
+from egraph.cost.estimate import Chosen, kernel_offers
+from egraph.cost.model import STORED, Offer, OfferKey
 from egraph.cost.pricing import Pricing
 from egraph.extract import ExtractionProblem, extract
 from tensor_ir.graph import Graph, Node
@@ -27,6 +29,7 @@ class Choice:
     """For each class of the problem that the graph needs, the node that was taken."""
     enodes: dict[Node, ENode]
     """What each of the graph's nodes was in the e-graph."""
+    offers: Chosen
 
 
 class Chooser:
@@ -40,6 +43,7 @@ class Chooser:
         self._children: list[tuple[int, ...]] = []
         self._roots = tuple(self._state(terms.add(node), STORED) for node in graph.outputs)
         self._list_ways(pricing)
+        self._start = self._ways_of(kernel_offers(graph, pricing), pricing)
 
     def _state(self, value: int, form: str) -> int:
         return self.states.setdefault((value, form), len(self.states))
@@ -61,6 +65,23 @@ class Chooser:
                 self._owners.append(self._state(value, offer.form))
                 self._children.append(tuple([self._state(*need) for need in zip(sources, offer.needs, strict=True)]))
 
+    def _ways_of(self, offers: Iterable[tuple[Node, Offer]], pricing: Pricing) -> dict[int, int]:
+        """The input graph as a solution of the problem, so that extraction can only improve on it."""
+        wanted: dict[int, tuple[Op | None, tuple[int | None, ...]]] = {}
+        for node, offer in offers:
+            converts = pricing.is_conversion(offer, node.type)
+            sources = map(self._terms.add, [node] if converts else node.inputs)
+            children = tuple([self.states.get(need) for need in zip(sources, offer.needs, strict=True)])
+            if (state := self.states.get((self._terms.add(node), offer.form))) is not None:
+                wanted[state] = None if converts else node.op, children
+        return {
+            state: way
+            for way, (state, children, (enode, _)) in enumerate(
+                zip(self._owners, self._children, self.ways, strict=True)
+            )
+            if (want := wanted.get(state)) and want[1] == children and want[0] == (enode.node.op if enode else None)
+        }
+
     def problem(self, seconds_per_weight_byte: float) -> ExtractionProblem:
         def cost(enode: ENode | None, offer: Offer) -> float:
             if enode is None:
@@ -72,7 +93,7 @@ class Chooser:
         return ExtractionProblem(self._owners, self._children, [cost(*way) for way in self.ways], self._roots)
 
     def cheapest(self, seconds_per_weight_byte: float, effort: float) -> Choice:
-        extraction = extract(self.problem(seconds_per_weight_byte), effort=effort)
+        extraction = extract(self.problem(seconds_per_weight_byte), self._start, effort)
         built: dict[tuple[Op, tuple[Node, ...]], Node] = {(node.op, ()): node for node in self._graph.inputs}
         rules: Counter[str] = Counter()
 
@@ -84,12 +105,14 @@ class Chooser:
 
         values: dict[int, Node] = {}
         enodes: dict[Node, ENode] = {}
+        offers: dict[Node, set[OfferKey]] = defaultdict(set)
         for state, way in extraction.choices.items():
-            enode, _ = self.ways[way]
+            enode, offer = self.ways[way]
             operands = tuple(values[child] for child in self._children[way])
             values[state] = once(enode.node.op, operands, enode.node, enode.rule) if enode else operands[0]
             if enode:
                 enodes[values[state]] = enode
+                offers[values[state]].add(offer.key)
         del rules[""]
         graph = replace(self._graph, outputs=tuple(values[root] for root in self._roots))
-        return Choice(graph, rules, extraction.cost, extraction.stop_reason, extraction.choices, enodes)
+        return Choice(graph, rules, extraction.cost, extraction.stop_reason, extraction.choices, enodes, offers)

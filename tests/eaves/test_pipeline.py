@@ -7,6 +7,7 @@ import pytest
 
 import eaves
 from eaves.targets import TARGETS
+from eaves.targets.xla import artifact
 from tests.eaves.models import assert_matches, layer, normal, parse, reference
 
 FEEDABLE = "(float[3] x, float[3] k = {1, 2, 3}) => (float[3] y) { y = Mul(x, k) }"
@@ -80,7 +81,7 @@ def test_a_failed_save_keeps_the_old_file(result, tmp_path, monkeypatch):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("eaves.bundle.write.write_bundle", fill_the_disk)
+    monkeypatch.setattr(artifact, "write_bundle", fill_the_disk)
     (path := tmp_path / "model.eaves").write_bytes(b"old")
     with pytest.raises(eaves.InvalidOptionError, match="No space"):
         result.save(path)

@@ -73,7 +73,7 @@ def _kernel(result: Node, form: str, unpaid: dict[tuple[Node, str], list[Offer]]
         if not unpaid.get((node, form)):
             continue
         offer = unpaid[node, form].pop()
-        if any(offer is conversion for conversion in pricing.conversions(node.type)):
+        if pricing.is_conversion(offer, node.type):
             payer, steps = reader if offer.needs[0] == STORED else node, [(node, offer.needs[0], reader)]
         else:
             kernel.flops += node_flops(node, pricing)
@@ -86,7 +86,7 @@ def _kernel(result: Node, form: str, unpaid: dict[tuple[Node, str], list[Offer]]
 
 
 def alike(kernels: list[KernelRow]) -> list[tuple[KernelRow, int]]:
-    """One of each set of equal kernels with their number, the dearest set first."""
+    """One of each set of equal kernels with their number, the most expensive set first."""
     first: dict[object, KernelRow] = {}
     counts = Counter(first.setdefault((k.label, k.result.type, k.flops, k.bytes, k.seconds), k) for k in kernels)
     return sorted(counts.items(), key=lambda entry: -entry[0].seconds * entry[1])

@@ -14,7 +14,7 @@ from eaves.frontends.onnx.ops.shapes import shape_dims
 from eaves.frontends.onnx.region import Items, is_fixed
 from eaves.frontends.onnx.scope import Call, CannotConvertError
 from eaves.frontends.onnx.structure import graph_attributes
-from eaves.targets.onnx.write.literals import flatten_axis, literal_span, literal_target, unit_axes
+from eaves.targets.onnx.write.sizes import flatten_axis, literal_span, literal_target, unit_axes
 from eaves.targets.onnx.write.support import Opset
 from egraph.cost.pricing import Pricing
 from tensor_ir.binding import symbols_in
@@ -157,6 +157,8 @@ def converts_well(call: Call, built: Sequence[Node]) -> bool:
             return kinds.count(Dot) <= 1 and Iota not in kinds and call[0].dtype != BFLOAT16
         case "Gemm":
             return call.attr("alpha") == 1 or (compact_weight(call[1]) is not None and len(functions) == 1)
+        case "LayerNormalization" | "RMSNormalization":
+            return call.attr("axis") in (-1, call[0].rank - 1)
         case "BatchNormalization":
             return literal
         case "Conv" | "ConvTranspose":

@@ -45,7 +45,7 @@ class OnnxTarget(Target):
         if outcome.graph is self._graph and self._model.original is not None:
             model = as_given(self._graph, self._model, self._constants)
         else:
-            model = write_onnx(outcome.graph, self._model)
+            model = write_onnx(outcome.graph, self._model, outcome.offers)
         return OnnxArtifact(outcome, self.options.target, model, self._ops)
 
 

@@ -1,39 +1,31 @@
-"""Builds terms that rearrange a tensor, in as few nodes as the opset allows."""
+"""Building terms: those that rearrange a tensor, in the form that the opset allows, and the one for each node."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from eaves.targets.onnx.write.literals import flatten_axis, literal_target, unit_axes
-from eaves.targets.onnx.write.sizes import Sizes
+from eaves.targets.onnx.write.sizes import Sizes, flatten_axis, literal_target, unit_axes
 from eaves.targets.onnx.write.support import Opset
-from eaves.targets.onnx.write.terms import GraphScope, OnnxNode, Stored, Term, as_call
+from eaves.targets.onnx.write.terms import GraphScope, Stored, Term
+from egraph.cost.model import Offer
 from tensor_ir.build import broadcast_shapes
 from tensor_ir.dims import Dim, Shape, bounds, is_static, minimum, product, static
 from tensor_ir.fold import derive
+from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose, moves_only_units
 from tensor_ir.types import DType, TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class Builder(GraphScope):
     def __init__(self, opset: Opset, parent: Builder | None = None) -> None:
         super().__init__(opset, parent)
         self.sizes: Sizes = Sizes(self, parent.sizes if parent else None)
-        self.shared: set[Term] = set()
-        """The terms that several ops read."""
-        self.unit_scales: set[Term] = set()
-        """The ones that stand in for the scale of a norm that has none."""
-
-    def fusable(self, term: Term, *op_types: str) -> OnnxNode | None:
-        """The term, if it calls one of these ops and nothing else needs its result."""
-        return as_call(term, *op_types) if term.scope is self and term not in self.shared else None
 
     def apply(self, op_type: str, *operands: Term, dtype: DType | None = None, **attributes: int | str) -> Term:
         """Call an op that broadcasts its operands."""
@@ -57,9 +49,6 @@ class Builder(GraphScope):
             return x
         if isinstance(x, Stored):
             return self.moved(x, Transpose(perm))
-        if inner := as_call(x, "Transpose"):
-            with self.origin((*self.sources, *inner.sources)):
-                return self.transpose(inner.inputs[0], (inner.attributes["perm"][axis] for axis in perm))
         if moves_only_units(perm, x.shape) and literal_target(x.shape, shape) is not None:
             return self.reshape(x, shape)
         return self.call("Transpose", [x], x.tensor.with_shape(shape), perm=perm)
@@ -70,10 +59,6 @@ class Builder(GraphScope):
             return x
         if isinstance(x, Stored) and is_static(shape):
             return self.moved(x, Reshape(shape))
-        if inner := as_call(x, *_RESHAPES):
-            with self.origin((*self.sources, *inner.sources)):
-                if shorter := self._reshape_without_sizes(inner.inputs[0], shape):
-                    return shorter
         if plain := self._reshape_without_sizes(x, shape):
             return plain
         if 0 in shape and self.opset.version < 14:
@@ -86,7 +71,7 @@ class Builder(GraphScope):
         self.sizes.note(x)
         # Without `allowzero`, a size that turns out to be 0 would copy the operand's.
         attributes = {"allowzero": 1} if self.opset.version >= 14 else {}
-        source = (inner.inputs[0] if inner else x) if attributes else self._empty_like(x, shape)
+        source = x if attributes else self._empty_like(x, shape)
         return self.call("Reshape", [source, self.sizes.vector(shape)], x.tensor.with_shape(shape), **attributes)
 
     def _empty_like(self, x: Term, shape: Shape) -> Term:
@@ -147,3 +132,39 @@ class Builder(GraphScope):
             return self.call("Pad", [x, self.sizes.vector(low + high), fill], type_)
         assert isinstance(fill, Stored)
         return self.call("Pad", [x], type_, pads=static(low + high), value=float(fill.weight.load()))
+
+
+class Values:
+    """The term that stands for each node of one graph."""
+
+    def __init__(self, graph: Graph, builder: Builder, offers: Mapping[Node, Offer]) -> None:
+        self.builder, self.offers = builder, offers
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for operand in node.inputs:
+                self.readers[operand].append(node)
+        self._terms: dict[Node, Term] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._terms
+
+    def set(self, node: Node, term: Term) -> None:
+        self._terms[node] = term
+
+    def fused(self, node: Node) -> int | None:
+        """The operand that the search chose to write in one node with this one."""
+        return self.offers[node].fuses if node in self.offers else None
+
+    def loose(self, node: Node) -> Term:
+        """A term that broadcasts to the node's value, for an op that broadcasts by itself."""
+        return self._terms[node]
+
+    def exact(self, node: Node) -> Term:
+        term = self._terms[node]
+        if not isinstance(node.type, TensorType) or term.shape == node.shape:
+            return term
+        with self.builder.origin(node.sources):
+            return self.builder.expand(term, node.shape)
+
+    def operands(self, node: Node) -> list[Term]:
+        return [self.exact(operand) for operand in node.inputs]

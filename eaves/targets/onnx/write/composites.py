@@ -1,6 +1,7 @@
 """Users' composites as the model's local functions."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
@@ -10,6 +11,7 @@ from eaves.targets.onnx.write.assemble import Assembly
 from eaves.targets.onnx.write.builder import Builder
 from eaves.targets.onnx.write.support import MAX_INLINE_BYTES, Opset
 from eaves.targets.onnx.write.translate import translate
+from egraph.cost.model import Offer
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall
@@ -23,7 +25,8 @@ _IR_VERSION_WITH_FUNCTIONS, _IR_VERSION_WITH_OVERLOADS = 8, 10
 class LocalFunctions:
     """Calls with one name but other constants or shapes are overloads of one function."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, offers: Mapping[Node, Offer]) -> None:
+        self.offers = dict(offers)
         self._calls = list(dict.fromkeys(node.op for node in graph.all_nodes() if isinstance(node.op, NamedCall)))
         self._numbers = {op: number for number, op in enumerate(self._calls)}
         self.graph = graph.rebuild(self._as_opaque) if self._calls else graph
@@ -37,7 +40,10 @@ class LocalFunctions:
     def _as_opaque(self, node: Node, operands: list[Node]) -> Node:
         op = node.op
         if not isinstance(op, NamedCall):
-            return Node(op.with_regions([region.rebuild(self._as_opaque) for region in op.regions]), operands)
+            copy = Node(op.with_regions([region.rebuild(self._as_opaque) for region in op.regions]), operands)
+            if node in self.offers:
+                self.offers[copy] = self.offers[node]
+            return copy
         proto = onnx.helper.make_node(str(self._numbers[op]), list(op.body.input_types), _results(op), domain=_PENDING)
         return Node(Opaque(f"{op.domain}.{op.label}", proto.SerializeToString(), node.type), operands, sources=())
 
@@ -68,8 +74,8 @@ def _results(op: NamedCall) -> list[str]:
 def _function_body(op: NamedCall, opset: Opset) -> ir.Graph:
     inputs, outputs = ([ir.Value(name=name) for name in names] for names in (op.body.input_types, _results(op)))
     declared = ir.Model(ir.Graph(inputs, outputs, nodes=[]), ir_version=_IR_VERSION_WITH_FUNCTIONS)
-    body = replace(op.body, output_names=tuple(_results(op)))
-    graph = Assembly(translate(body, Builder(opset)), body, declared).graph
+    body = opset.plan(replace(op.body, output_names=tuple(_results(op))))
+    graph = Assembly(translate(body.graph, Builder(opset), body.offers), body.graph, declared).graph
     graph.opset_imports[""] = opset.version
     # A function has no initializers.
     for name, value in list(graph.initializers.items()):

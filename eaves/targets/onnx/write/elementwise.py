@@ -1,19 +1,19 @@
-"""Elementwise functions, and the scales and biases that the op before them can take in."""
+"""Elementwise functions, and the scales and biases that go into the node before them."""
 
 import math
 
 import numpy as np
 
-from eaves.targets.onnx.write.builder import Builder
-from eaves.targets.onnx.write.products import gemm
-from eaves.targets.onnx.write.terms import Stored, Term, as_call
-from eaves.targets.onnx.write.values import Values
+from eaves.targets.onnx.write.builder import Builder, Values
+from eaves.targets.onnx.write.contractions import gemm
+from eaves.targets.onnx.write.terms import OnnxNode, Stored, Term, as_call
 from egraph.cost.onnx_runtime import elementwise_op_type
 from tensor_ir.dims import Shape, is_static
 from tensor_ir.graph import Node
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.types import FLOAT32
 
+_NORMS = ("LayerNormalization", "RMSNormalization")
 _ATTRIBUTES: dict[str, dict[str, int | str]] = {
     "rem": {"fmod": 1},
     "shift_left": {"direction": "LEFT"},
@@ -29,9 +29,10 @@ def write_elementwise(values: Values, node: Node) -> Term:
         operands = values.operands(node)  # These learned to broadcast in opset 8.
     else:
         operands = _without_leading_ones(builder, [values.loose(operand) for operand in node.inputs], node.rank)
-    if function in ("add", "mul"):
+    if (position := values.fused(node)) is not None and isinstance(inner := operands[position], OnnxNode):
         absorb = _with_bias if function == "add" else _with_scale
-        if fused := absorb(builder, *operands) or absorb(builder, *operands[::-1]):
+        # This can fail, as the offer was made at sample sizes, where a dynamic dim may have passed for 1.
+        if inner.shape == node.shape and (fused := absorb(builder, inner, operands[1 - position])):
             return fused
     x = operands[0]
     op_type = elementwise_op_type(function, operands[-1].dtype)
@@ -44,7 +45,7 @@ def write_elementwise(values: Values, node: Node) -> Term:
             return _clip(builder, *operands)
         return builder.apply("Min", builder.apply("Max", x, operands[1]), operands[2])
     if op_type == "Gelu" and not builder.opset.runs(op_type, x.dtype):
-        return _spelled_out_gelu(builder, x, approximate=function == "gelu_tanh")
+        return _decomposed_gelu(builder, x, approximate=function == "gelu_tanh")
     return builder.apply(op_type, *operands, dtype=node.dtype, **_ATTRIBUTES.get(function, {}))
 
 
@@ -78,7 +79,7 @@ def _clip(builder: Builder, x: Term, low: Term, high: Term) -> Term:
     return builder.call("Clip", [x], x.type, min=float(low.weight.load()), max=float(high.weight.load()))
 
 
-def _spelled_out_gelu(builder: Builder, x: Term, approximate: bool) -> Term:
+def _decomposed_gelu(builder: Builder, x: Term, approximate: bool) -> Term:
     """The very sequences of ops that ONNX Runtime fuses."""
 
     def by(op_type: str, y: Term, number: float) -> Term:
@@ -97,47 +98,39 @@ def _along(builder: Builder, y: Term, x: Term, axes: range) -> Term | None:
     wanted = tuple(dim if axis in axes else 1 for axis, dim in enumerate(x.shape))
     shape = x.shape[axes.start : axes.stop]
     if _aligned(y, x.rank) == wanted:
-        return builder.reshape(y, shape)
+        # The reader gave a vector its axes of size 1.
+        source = as_call(y, "Reshape", "Unsqueeze")
+        return source.inputs[0] if source and source.inputs[0].shape == shape else builder.reshape(y, shape)
     if isinstance(y, Stored) and y.tensor.size == 1 and y.rank <= x.rank and is_static(shape):
         return builder.expand(builder.reshape(y, ()), shape)
     return None
 
 
-def _with_scale(builder: Builder, x: Term, scale: Term) -> Term | None:
-    norm = builder.fusable(x, "LayerNormalization", "RMSNormalization")
-    if norm is None or len(norm.inputs) != 2 or norm.inputs[1] not in builder.unit_scales:
+def _with_scale(builder: Builder, norm: OnnxNode, scale: Term) -> Term | None:
+    if norm.op_type not in _NORMS:  # It was decomposed after all.
         return None
-    vector = _along(builder, scale, x, range(x.rank + norm.attributes["axis"], x.rank))
-    return vector and builder.amend(norm, norm.op_type, [norm.inputs[0], vector], x.type)
+    vector = _along(builder, scale, norm, range(norm.rank - 1, norm.rank))
+    return vector and builder.amend(norm, norm.op_type, [norm.inputs[0], vector], norm.type)
 
 
-def _with_bias(builder: Builder, x: Term, bias: Term) -> Term | None:
-    call = builder.fusable(x, "Conv", "ConvTranspose", "LayerNormalization", "MatMul", "Gemm", "Mul")
-    if call is None or len(call.inputs) != 2:
+def _with_bias(builder: Builder, x: OnnxNode, bias: Term) -> Term | None:
+    if x.op_type in ("MatMul", "Gemm"):
+        return gemm(builder, x, bias)
+    if x.op_type not in ("Conv", "ConvTranspose", "LayerNormalization", "Mul"):
         return None
-    if call.op_type in ("MatMul", "Gemm"):
-        fits = all(dim in (1, size) for dim, size in zip(bias.shape[::-1], x.shape[::-1], strict=False))
-        matrices = all(operand.rank == 2 for operand in call.inputs)
-        if matrices and fits and bias.rank <= 2 and builder.opset.runs("Gemm", x.dtype):
-            return gemm(builder, x, bias)
+    axis = x.rank - 1 if x.op_type in _NORMS else 1
+    if not (vector := _along(builder, bias, x, range(axis, axis + 1))):
         return None
-    is_norm = call.op_type == "LayerNormalization"
-    axes = range(x.rank + call.attributes["axis"], x.rank) if is_norm else range(1, 2)
-    if x.rank < axes.stop or (call.op_type == "Mul" and not _trimmed(bias.shape)):
-        return None
-    if not (vector := _along(builder, bias, x, axes)):
-        return None
-    if call.op_type != "Mul":
-        return builder.amend(call, call.op_type, [*call.inputs, vector], x.type)
-    a, b = call.inputs
+    if x.op_type != "Mul":
+        return builder.amend(x, x.op_type, [*x.inputs, vector], x.type)
+    a, b = x.inputs
     data, scale = (b, a) if isinstance(a, Stored) else (a, b)
     return _batch_norm(builder, data, scale, vector) if data.shape == x.shape else None
 
 
 def _batch_norm(builder: Builder, x: Term, scale: Term, bias: Term) -> Term | None:
     """A scale and a bias per channel, in one node."""
-    ends_layer_norm = x.rank == 2 and as_call(x, "Div")
-    if x.dtype != FLOAT32 or not isinstance(scale, Stored) or not isinstance(bias, Stored) or ends_layer_norm:
+    if x.dtype != FLOAT32 or x.rank < 2 or not isinstance(scale, Stored) or not isinstance(bias, Stored):
         return None
     # The mean is multiplied by the scale, and 0 times infinity is not 0.
     if not (vector := _along(builder, scale, x, range(1, 2))) or not np.isfinite(scale.weight.load()).all():

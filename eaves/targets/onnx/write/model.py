@@ -14,19 +14,23 @@ from eaves.targets.onnx.write.composites import LocalFunctions
 from eaves.targets.onnx.write.interface import Interface
 from eaves.targets.onnx.write.support import MAX_INLINE_BYTES, Opset
 from eaves.targets.onnx.write.translate import translate
-from tensor_ir.graph import Graph
+from egraph.cost.model import Offer
+from tensor_ir.graph import Graph, Node
 from tensor_ir.types import Array
 
 _INITIALIZERS_APART = 4
 """Before this IR version, every initializer must be listed as an input."""
 
 
-def write_onnx(graph: Graph, source: OnnxModel) -> ir.Model:
+def write_onnx(graph: Graph, source: OnnxModel, offers: Mapping[Node, Offer] | None = None) -> ir.Model:
     """A graph that target onnx read from `source`, as a model at the same opset. Its weights are read on saving."""
     original = source.model
     opset = Opset.of(original)
-    functions = LocalFunctions(graph)
-    written = Assembly(translate(functions.graph, Builder(opset)), functions.graph, original).graph
+    if offers is None:
+        planned = opset.plan(graph)
+        graph, offers = planned.graph, planned.offers
+    functions = LocalFunctions(graph, offers)
+    written = Assembly(translate(functions.graph, Builder(opset), functions.offers), functions.graph, original).graph
     written.doc_string = original.graph.doc_string
     written.metadata_props.update(original.graph.metadata_props)
     written.opset_imports.update(original.opset_imports)

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
-from eaves.targets.onnx.write.builder import Builder
-from eaves.targets.onnx.write.literals import literal_span
+from eaves.targets.onnx.write.builder import Builder, Values
 from eaves.targets.onnx.write.reductions import reduced
+from eaves.targets.onnx.write.sizes import literal_span
 from eaves.targets.onnx.write.terms import Picked, Term
-from eaves.targets.onnx.write.values import Values
 from tensor_ir.dims import Dim, is_static, minimum, static, symbol, symbols
 from tensor_ir.graph import Node
 from tensor_ir.ops.leaves import DimValues, Iota
@@ -18,7 +17,7 @@ from tensor_ir.weights import Weight
 
 def write_reshape(values: Values, node: Node) -> Term:
     builder, (x,) = values.builder, node.inputs
-    if values.only_reader(x):
+    if values.fused(node) is not None:
         with builder.origin((*x.sources, *node.sources)):
             if isinstance(x.op, Reduce) and node.shape == _without(x, x.op.axes):
                 return reduced(builder, x.op.reducer, values.exact(x.inputs[0]), x.op.axes, keep=False)
@@ -36,8 +35,8 @@ def _without(x: Node, axes: tuple[int, ...]) -> tuple[Dim, ...]:
 
 def _picked_row(values: Values, node: Node) -> tuple[int, int] | None:
     """The axis and the index, for a slice of one element whose axis is then dropped."""
-    reader = values.only_reader(node)
-    if not isinstance(node.op, Slice) or reader is None or not isinstance(reader.op, Reshape):
+    reader, *others = values.readers[node] or [node]
+    if not isinstance(node.op, Slice) or others or not isinstance(reader.op, Reshape) or values.fused(reader) is None:
         return None
     shape = node.inputs[0].shape
     match node.op.cut_axes(shape):
@@ -82,7 +81,7 @@ def _span(start: Dim, size: Dim, step: int, length: Dim) -> tuple[Dim, Dim]:
 
 
 def write_splits(values: Values, x: Node) -> None:
-    """Make one Split of the slices that share out an axis of x between them."""
+    """Slices that share out an axis of x between them are how the IR says Split, and are priced as one."""
     by_axis: dict[int, dict[Dim, Node]] = defaultdict(dict)
     for reader in values.readers[x]:
         if isinstance(reader.op, Slice) and not _picked_row(values, reader):

@@ -50,20 +50,19 @@ def write_norm(builder: Builder, op: LayerNorm | RmsNorm, x: Term) -> Term:
 
     def whole(x: Term, first: int) -> Term:
         ones = builder.filled(1, x.tensor.with_shape(x.shape[first:]))
-        builder.unit_scales.add(ones)
         return builder.call(op_type, [x, ones], x.type, axis=first - x.rank, epsilon=op.epsilon)
 
     # The attribute is a float32, which is not close enough for float64's tolerance.
     epsilon_fits = x.dtype != FLOAT64 or float(np.float32(op.epsilon)) == op.epsilon
-    # ONNX Runtime's norms refuse an axis of size 0, which the spelled-out form accepts.
+    # ONNX Runtime's norms refuse an axis of size 0, which the decomposed form accepts.
     never_empty = all(at_most(1, x.shape[axis]) for axis in op.axes)
     if builder.opset.version >= since and epsilon_fits and never_empty:
         return _on_trailing_axes(builder, x, op.axes, whole)
     wide = builder.cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
-    return builder.cast(_spelled_out(builder, op, wide), x.dtype)
+    return builder.cast(_decomposed(builder, op, wide), x.dtype)
 
 
-def _spelled_out(builder: Builder, op: LayerNorm | RmsNorm, x: Term) -> Term:
+def _decomposed(builder: Builder, op: LayerNorm | RmsNorm, x: Term) -> Term:
     """The very sequence of ops that ONNX Runtime fuses."""
 
     def mean(x: Term) -> Term:

@@ -10,6 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from egraph.cost.onnx_runtime import OnnxRuntimeCosts
+from egraph.cost.pricing import Pricing
+from egraph.extract.plan import Plan, plan
+from tensor_ir.graph import Graph
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 
 MAX_INLINE_BYTES = 2**31 - 2**27
@@ -30,6 +33,10 @@ class Opset:
 
     def costs(self) -> OnnxRuntimeCosts:
         return OnnxRuntimeCosts(self.version, self.runs)
+
+    def plan(self, graph: Graph) -> Plan:
+        """For a graph that was not searched: the cheapest way to write it as it is."""
+        return plan(graph, Pricing(self.costs(), {}))
 
     def runs(self, op_type: str, dtype: DType) -> bool:
         return _runs(op_type, dtype, self.version)

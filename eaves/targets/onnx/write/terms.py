@@ -1,7 +1,7 @@
 """ONNX values, before they have names or a place in a graph.
 
-Equal terms are one object, and only those that an output needs are written. So a fusion just builds the fused
-term, and the parts fall away.
+Equal terms are one object, so that the nodes which compute a shape serve every layer. Only the terms that an output
+needs are written: a fusion just builds the fused term, and its parts fall away.
 """
 
 from __future__ import annotations

@@ -1,14 +1,14 @@
-"""From a graph of the IR to terms, node by node."""
+"""From a graph of the IR to terms, node by node, as the offers that the search chose say."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from eaves.targets.onnx.write.builder import Builder
+from eaves.targets.onnx.write.builder import Builder, Values
+from eaves.targets.onnx.write.contractions import write_conv, write_dot
 from eaves.targets.onnx.write.elementwise import write_elementwise
 from eaves.targets.onnx.write.movement import write_dim_values, write_iota, write_reshape, write_slice, write_splits
-from eaves.targets.onnx.write.products import write_conv, write_dot
 from eaves.targets.onnx.write.reductions import reduced, write_norm, write_softmax
 from eaves.targets.onnx.write.terms import Body, Input, Kept, Picked, Term
-from eaves.targets.onnx.write.values import Values
+from egraph.cost.model import Offer
 from tensor_ir.binding import revealed_symbols
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
@@ -23,9 +23,9 @@ from tensor_ir.ops.window import Conv
 from tensor_ir.walk import post_order
 
 
-def translate(graph: Graph, builder: Builder, captured: Sequence[Term] = ()) -> Body:
+def translate(graph: Graph, builder: Builder, offers: Mapping[Node, Offer], captured: Sequence[Term] = ()) -> Body:
     """`captured` stands for the graph's last inputs, which a subgraph reads straight from outside."""
-    values = Values(graph, builder)
+    values = Values(graph, builder, offers)
     own = list(graph.input_types.items())[: len(graph.inputs) - len(captured)]
     inputs = tuple(Input(builder, type_, label) for label, type_ in own)
     for node, term in zip(graph.inputs, (*inputs, *captured), strict=True):
@@ -66,11 +66,11 @@ def _write(values: Values, node: Node) -> Term:
             return write_dot(values, node)
         case Conv():
             return write_conv(values, node)
-    return _write_on_exact_operands(builder, node, values.operands(node))
+    return _write_on_exact_operands(values, node)
 
 
-def _write_on_exact_operands(builder: Builder, node: Node, operands: list[Term]) -> Term:
-    op = node.op
+def _write_on_exact_operands(values: Values, node: Node) -> Term:
+    builder, op, operands = values.builder, node.op, values.operands(node)
     match op:
         case Transpose(perm):
             return builder.transpose(operands[0], perm)
@@ -88,8 +88,10 @@ def _write_on_exact_operands(builder: Builder, node: Node, operands: list[Term])
             return Picked(builder, node.type, operands[0], index)
         case Opaque():
             count = len(operands) - op.captures
-            bodies = tuple(translate(body, Builder(builder.opset, builder), operands[count:]) for body in op.bodies)
+            bodies = tuple(
+                translate(body, Builder(builder.opset, builder), values.offers, operands[count:]) for body in op.bodies
+            )
             term = Kept(builder, node.type, op, tuple(operands[:count]), bodies, node.sources)
             builder.sizes.note(term)
             return term
-    raise NotImplementedError(f"ONNX has no spelling for {op.name}, so the cost model must not offer it")
+    raise NotImplementedError(f"ONNX has no node for {op.name}, so the cost model must not offer it")

@@ -12,8 +12,8 @@ from eaves.frontends.onnx.ops.slicing import _span
 from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import Session
 from eaves.targets.onnx.read import convert_or_pass
-from eaves.targets.onnx.write.literals import literal_span, literal_target
 from eaves.targets.onnx.write.model import write_onnx
+from eaves.targets.onnx.write.sizes import literal_span, literal_target
 from tensor_ir import build
 from tensor_ir.dims import maximum, substitute, symbol
 from tests.eaves.targets.onnx.writing import checked, model, ops

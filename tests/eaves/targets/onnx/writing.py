@@ -35,7 +35,7 @@ def rewritten(proto, rules=True, **reading):
     source = load_onnx(proto)
     graph = read_onnx(source, convert=convert_or_pass, **reading)
     outcome = search(graph, RULES if rules else [], Opset.of(source.model).costs(), max_growth=0.04)
-    result = ir.serde.serialize_model(write_onnx(outcome.graph, source))
+    result = ir.serde.serialize_model(write_onnx(outcome.graph, source, outcome.offers))
     onnx.checker.check_model(result, full_check=True)
     return result
 

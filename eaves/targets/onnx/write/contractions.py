@@ -1,33 +1,29 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from eaves.targets.onnx.write.builder import Builder
+from eaves.targets.onnx.write.builder import Builder, Values
 from eaves.targets.onnx.write.terms import OnnxNode, Stored, Term, as_call
-from eaves.targets.onnx.write.values import Values
-from egraph.cost.model import Operand
-from egraph.cost.onnx_matmul import Axes, Labels, flattened, plan_matmul
-from tensor_ir.binding import bind, symbols_in
+from egraph.cost.onnx_matmul import Axes, Labels, MatMulPlan, flattened
 from tensor_ir.build import broadcast_shapes
 from tensor_ir.dims import Dim, Shape, is_static, product, static
-from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Slice, Transpose
 from tensor_ir.ops.window import Conv
 
-_TYPICAL_SIZE = 32
-"""What a symbol counts as when plans are compared."""
-
 
 def write_dot(values: Values, node: Node) -> Term:
     assert isinstance(node.op, Dot)
     builder, dot = values.builder, node.op
-    plan, _ = plan_matmul(dot, *map(_priced, node.inputs))
+    plan = values.offers[node].detail
+    assert isinstance(plan, MatMulPlan)
     sides = list(zip(node.inputs, (dot.left, dot.right), strict=True))[:: -1 if plan.swapped else 1]
+    fused = None if (position := values.fused(node)) is None else node.inputs[position]
     arranged = [
-        _arranged(values, x, labels, axes) for (x, labels), axes in zip(sides, (plan.first, plan.second), strict=True)
+        _arranged(values, x, labels, axes, x is fused)
+        for (x, labels), axes in zip(sides, (plan.first, plan.second), strict=True)
     ]
     sizes = dict(enumerate(node.shape))
     shape = _merged(plan.result, sizes)
@@ -36,27 +32,37 @@ def write_dot(values: Values, node: Node) -> Term:
         compact = [_compact(values, x, term) for (x, _), term in zip(sides, arranged, strict=True)]
         choices = (compact, [compact[0], arranged[1]], [arranged[0], compact[1]], arranged)
         arranged = next((ab for ab in choices if _batch_of(ab) == shape[:-2]), arranged)
-    result: Term = builder.call("MatMul", arranged, node.tensor.with_shape(shape))
-    transposes_matrix = any(as_call(x, "Transpose") for x in arranged) and all(x.rank == 2 for x in arranged)
-    if transposes_matrix and builder.opset.version >= 11 and builder.opset.runs("Gemm", node.dtype):
-        result = gemm(builder, result)
+    type_ = node.tensor.with_shape(shape)
+    result: Term = builder.call("MatMul", arranged, type_)
+    if len(plan.first) == len(plan.second) == 2 and builder.opset.runs("Gemm", node.dtype):
+        # The plan's price assumed that a Gemm reads a transposed matrix where it lies.
+        given = [values.exact(x) for x, _ in sides]
+        swaps = [
+            term is not x and as_call(term, "Transpose") is not None for x, term in zip(given, arranged, strict=True)
+        ]
+        operands = [term.needs()[0] if swap else term for term, swap in zip(arranged, swaps, strict=True)]
+        if any(swaps):
+            operands += [builder.scalar(0, node.dtype)] * (builder.opset.version < 11)  # There it must have a bias.
+            flags = {flag: 1 for flag, swap in zip(("transA", "transB"), swaps, strict=True) if swap}
+            result = builder.call("Gemm", operands, type_, **flags)
     order = flattened(plan.result)
     result = builder.reshape(result, (sizes[label] for label in order))
     return builder.transpose(result, map(order.index, range(node.rank)))
-
-
-def _priced(x: Node) -> Operand:
-    names = symbols_in(x.type)
-    return Operand(bind(x.type, dict.fromkeys(names, _TYPICAL_SIZE)), compact_weight(x) is not None, bool(names))
 
 
 def _merged(axes: Axes, sizes: Mapping[int, Dim]) -> Shape:
     return tuple(product(sizes[label] for label in axis) for axis in axes)
 
 
-def _arranged(values: Values, x: Node, labels: Labels, axes: Axes) -> Term:
-    builder = values.builder
-    moved = builder.transpose(values.exact(x), map(labels.index, flattened(axes)))
+def _arranged(values: Values, x: Node, labels: Labels, axes: Axes, fused: bool) -> Term:
+    """If `fused`, x is a move that is made together with the plan's own."""
+    builder, order = values.builder, [labels.index(label) for label in flattened(axes)]
+    if fused and isinstance(x.op, Transpose):
+        moved = builder.transpose(values.exact(x.inputs[0]), (x.op.perm[axis] for axis in order))
+    elif fused and order == sorted(order):
+        moved = values.exact(x.inputs[0])
+    else:
+        moved = builder.transpose(values.exact(x), order)
     return builder.reshape(moved, _merged(axes, dict(zip(labels, x.shape, strict=True))))
 
 
@@ -69,19 +75,14 @@ def _batch_of(operands: list[Term]) -> Shape:
     return broadcast_shapes(*(x.shape[:-2] for x in operands))
 
 
-def gemm(builder: Builder, matmul: Term, *bias: Term) -> Term:
-    """A product of two matrices as a Gemm, which reads either one transposed."""
-    assert isinstance(matmul, OnnxNode)
-    operands, flags = list(matmul.inputs), {}
+def gemm(builder: Builder, matmul: OnnxNode, bias: Term) -> Term:
+    """A matmul of two matrices with its bias. A weight stays as the source stored it."""
+    operands, flags = list(matmul.inputs[:2]), {}
     for position, flag in enumerate(("transA", "transB")):
         x = operands[position]
-        if flag not in matmul.attributes and (as_call(x, "Transpose") or _is_transposed_weight(x)):
+        if flag not in matmul.attributes and isinstance(x, Stored) and isinstance(x.weight.op, Transpose):
             operands[position], flags[flag] = builder.transpose(x, (1, 0)), 1
-    return builder.amend(matmul, "Gemm", [*operands, *bias], matmul.type, **flags)
-
-
-def _is_transposed_weight(x: Term) -> bool:
-    return isinstance(x, Stored) and isinstance(x.weight.op, Transpose)
+    return builder.amend(matmul, "Gemm", [*operands, bias], matmul.type, **flags)
 
 
 def write_conv(values: Values, node: Node) -> Term:

@@ -1,10 +1,18 @@
 """What the reader takes apart, the writer puts back in as few nodes, at every opset."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
+from eaves.frontends.onnx.declared import count_ops
+from eaves.frontends.onnx.load import load_onnx
+from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import onnxruntime
+from eaves.targets.onnx.read import convert_or_pass
+from eaves.targets.onnx.write.model import write_onnx
+from eaves.targets.onnx.write.support import Opset
 from tests.eaves.targets.onnx.writing import checked, model, ops, rewritten
 
 OPSETS = [7, 9, 11, 13, 18, 23]
@@ -80,7 +88,7 @@ def test_old_attribute_forms(node, opset):
         ("abk,kcd->acbd", "N,2,3", "3,4,5", "N,4,2,5"),
     ],
 )
-def test_any_product_becomes_a_matmul(equation, a, b, result):
+def test_any_contraction_becomes_a_matmul(equation, a, b, result):
     output = f"float[{result}]" if result else "float"
     text = f'(float[{a}] a, float[{b}] b) => ({output} y) {{ y = Einsum<equation="{equation}">(a, b) }}'
     written = ops(checked(model(text), N=[1, 3]))
@@ -117,7 +125,7 @@ def test_no_op_is_written_for_a_dtype_that_onnx_runtime_lacks():
     assert ops(checked(model(text))) == {"Max": 1}
 
 
-def test_a_product_that_is_also_an_output_is_computed_once():
+def test_a_matmul_that_is_also_an_output_is_computed_once():
     text = "(float[2,3] x) => (float[2,4] p, float[2,4] y) { p = MatMul(x, w)  y = Add(p, b) }"
     assert ops(checked(model(text, w=(3, 4), b=(4,)))) == {"MatMul": 1, "Add": 1}
 
@@ -149,3 +157,24 @@ def test_an_infinite_scale_stays_out_of_a_batch_norm():
 def test_a_bfloat16_einsum_stays_whole():
     text = '(bfloat16[2,3] a, bfloat16[3,4] b) => (bfloat16[2,4] y) { y = Einsum<equation="ik,kj->ij">(a, b) }'
     assert ops(rewritten(model(text, 28, 13))) == {"Einsum": 1}
+
+
+def test_the_writer_leaves_moves_to_the_rules():
+    text = """(float[2,3,4] x) => (float[24] y) <int64[2] a = {6, 4}, int64[1] b = {24}> {
+        p = Transpose<perm=[1,0,2]>(x)  q = Transpose<perm=[1,0,2]>(p)  r = Reshape(q, a)  y = Reshape(r, b) }"""
+    assert ops(checked(model(text), rules=False)) == {"Transpose": 2, "Reshape": 2}
+    assert ops(checked(model(text))) == {"Reshape": 1}
+
+
+def test_the_writer_fuses_only_what_its_offers_say():
+    source = load_onnx(model("(float[2,3] x) => (float[2,4] y) { p = MatMul(x, w)  y = Add(p, b) }", w=(3, 4), b=(4,)))
+    planned = Opset.of(source.model).plan(read_onnx(source, convert=convert_or_pass))
+    assert count_ops(write_onnx(planned.graph, source, planned.offers)) == {"Gemm": 1}
+    apart = {node: replace(offer, fuses=None) for node, offer in planned.offers.items()}
+    assert count_ops(write_onnx(planned.graph, source, apart)) == {"MatMul": 1, "Add": 1}
+
+
+def test_the_keys_of_attention_are_transposed_once():
+    text = """(float[1,200,6,64] q, float[1,200,6,64] k) => (float[1,6,200,200] y) {
+        a = Transpose<perm=[0,2,1,3]>(q)  b = Transpose<perm=[0,2,3,1]>(k)  y = MatMul(a, b) }"""
+    assert ops(checked(model(text))) == {"Transpose": 2, "MatMul": 1}
