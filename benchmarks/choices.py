@@ -28,7 +28,7 @@ def draw(generator: random.Random) -> partial[probes.Forms]:
     pick = generator.choice
     if (kind := generator.random()) < 0.4:
         rows, widths = pick([1, 2, 8, 24, 49, 77, 128, 197, 400]), [160, 288, 384, 576, 768, 1280, 3072]
-        return partial(probes.product, rows, pick(widths), pick(widths))
+        return partial(probes.matmul, rows, pick(widths), pick(widths))
     if kind < 0.85:
         side, channels = pick([(7, 448), (10, 320), (14, 224), (20, 160), (28, 96), (40, 80), (56, 48), (80, 40)])
         groups, stride = pick([1, 1, 1, 8, channels]), pick([1, 1, 2])

@@ -26,7 +26,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="one past the last seed")
-    parser.add_argument("--thorough", action="store_true", help="search and compile with the product's full effort")
+    parser.add_argument("--thorough", action="store_true", help="search and compile with full effort")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write each failing model here")
     arguments = parser.parse_args()
     if not arguments.thorough:

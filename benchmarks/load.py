@@ -31,9 +31,9 @@ MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
 small (float[4, 16] x) => (float[4, 16] y)
 {
-    turned = Transpose(w)
-    product = MatMul(x, turned)
-    scaled = Mul(product, gain)
+    transposed = Transpose(w)
+    projected = MatMul(x, transposed)
+    scaled = Mul(projected, gain)
     y = Relu(scaled)
 }
 """
@@ -173,7 +173,7 @@ def main() -> int:
     ):
         server, log = psutil.Process(pid), scratch / "service.log"
 
-        def take_turn(number: int) -> bytes | str:
+        def send(number: int) -> bytes | str:
             if number in fatal:
                 with suppress(IndexError, psutil.NoSuchProcess):
                     workers = [child for child in server.children() if "--multiprocessing-fork" in child.cmdline()]
@@ -189,7 +189,7 @@ def main() -> int:
         health, start = prober.submit(probe_health, url, scratch / "stop"), time.perf_counter()
         try:
             with ThreadPoolExecutor(arguments.clients) as clients:
-                answers = list(clients.map(take_turn, range(len(requests))))
+                answers = list(clients.map(send, range(len(requests))))
         finally:
             (scratch / "stop").touch()
         seconds, pings = time.perf_counter() - start, health.result()

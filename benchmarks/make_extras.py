@@ -89,7 +89,7 @@ def resnet_qdq(path: Path) -> zoo.Inputs:
         Calibration([zoo.image(224) for _ in range(8)]),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
-        reduce_range=True,  # With full weights, ONNX Runtime's products saturate on processors without VNNI.
+        reduce_range=True,  # With full weights, ONNX Runtime's matmuls saturate on processors without VNNI.
     )
     return inputs
 

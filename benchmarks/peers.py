@@ -60,7 +60,7 @@ class Row:
 
     @property
     def speed(self) -> float:
-        """Ratios are taken within each round, so that a noisy spell slows both sides of one."""
+        """Ratios are taken within each round, so that a burst of noise slows both sides of one."""
         ours = np.array(self.rounds["eaves"])
         return min(float(np.median(self.rounds[peer] / ours)) for peer in PEERS)
 
@@ -71,7 +71,7 @@ class Row:
 
 
 def timed(files: dict[str, Path], inputs: dict[str, np.ndarray], args: argparse.Namespace) -> dict[str, list[float]]:
-    """The contenders take turns, in every order. The first round warms them up, and does not count."""
+    """The runs are interleaved, in every order. The first round warms them up, and does not count."""
     options = timing_options()
     options.intra_op_num_threads = int(args.one_thread)
     clock = time.thread_time if args.one_thread else time.perf_counter

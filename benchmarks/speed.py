@@ -1,4 +1,4 @@
-"""Eaves beside ONNX Runtime and beside itself without its own kernels, taking turns in one process.
+"""Eaves beside ONNX Runtime and beside itself without its own kernels, interleaved in one process.
 
 Usage: python benchmarks/speed.py ZOO [NAME...] [--runs N] [--effort E] [--families]
 

@@ -22,9 +22,9 @@ IMAGE = os.environ.get("IMAGE") or "eaves"
 START_SECONDS = 600
 MODEL = b"""
 <ir_version: 8, opset_import: ["" : 17]>
-turns (float[256, 384] x) => (float[256, 384] y) {
-    turned = Transpose(x)
-    weights = Softmax<axis = 0>(turned)
+transposes (float[256, 384] x) => (float[256, 384] y) {
+    transposed = Transpose(x)
+    weights = Softmax<axis = 0>(transposed)
     y = Transpose(weights)
 }
 """

@@ -104,7 +104,7 @@ class Timing(Record):
 
 
 class Measurement(Record):
-    """The result and the graph without rules, timed by turns on the device."""
+    """The result and the graph without rules, timed alternately on the device."""
 
     plain: Timing
     optimized: Timing

@@ -8,7 +8,7 @@ from eaves.report import Timing
 
 
 def time_alternately(contenders: Mapping[str, Callable[[], object]], runs: int) -> dict[str, Timing]:
-    """Take turns, so that noise from the machine falls on all alike. A call must return with its work done.
+    """Interleave the calls, so that the machine's noise falls on all alike. A call must return with its work done.
 
     An untimed call comes before each timed one, since the contender before has left the caches cold.
     """

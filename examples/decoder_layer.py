@@ -34,7 +34,7 @@ def decoder_layer(
 
 WIDTH, HEADS = 32, 4
 
-# One layer as an exporter spells it: through Gemm, with the scale split between Q and K, and with dropout left in.
+# One layer as an exporter writes it: through Gemm, with the scale split between Q and K, and with dropout left in.
 _LAYER = """
     n1_# = LayerNormalization(x_#, gain_1_#, shift_1_#)
     rows1_# = Reshape(n1_#, flat)

@@ -1,4 +1,4 @@
-"""Layouts as the command line and a query spell them."""
+"""Layouts as the command line and a query write them."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Input shapes as the command line and a query spell them."""
+"""Input shapes as the command line and a query write them."""
 
 from collections.abc import Iterable
 

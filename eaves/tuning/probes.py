@@ -55,7 +55,7 @@ def _activated(x: Node) -> Node:
     return build.call("max", x, 0)
 
 
-def product(rows: int, depth: int, columns: int) -> Forms:
+def matmul(rows: int, depth: int, columns: int) -> Forms:
     x = new_input(rows, depth)
     forms = {
         "weight K by N": build.apply(Dot.of("ik", "kj", "ij"), x, new_weight(depth, columns)),
@@ -101,7 +101,7 @@ def alone(make: Callable[[Node], Node], *shape: int, dtype: DType = FLOAT32) -> 
     return lambda: {"only": make(new_input(*shape, dtype=dtype))}
 
 
-def _square_product(x: Node) -> Node:
+def _square_matmul(x: Node) -> Node:
     op, weight = Dot.of("ik", "kj", "ij"), new_weight(512, 512, dtype=x.dtype)
     return build.apply(ByteDot(op) if x.dtype == INT8 else op, x, weight)
 
@@ -129,10 +129,10 @@ def _loops() -> Iterator[Probe]:
 
 def reference() -> Node:
     """What every other time is measured against."""
-    return _square_product(new_input(256, 512))
+    return _square_matmul(new_input(256, 512))
 
 
-_PRODUCTS = (
+_MATMULS = (
     *((1, 512, 2048), (1, 1024, 4096), (4, 1024, 1024), (16, 768, 2048), (32, 2048, 512), (48, 192, 1024)),
     *((56, 512, 2048), (64, 640, 1536), (100, 1024, 1024), (200, 64, 384), (200, 512, 96), (200, 256, 1024)),
     *((256, 768, 2048), (512, 384, 384), (800, 32, 192), (1024, 1024, 512), (3000, 128, 32), (3000, 96, 384)),
@@ -146,11 +146,11 @@ _CONVOLUTIONS = (
 _ATTENTIONS = ((12, 64, 64), (96, 48, 32), (12, 200, 64), (8, 512, 64), (6, 1280, 64))
 
 PROBES: tuple[Probe, ...] = (
-    *(partial(product, *sizes) for sizes in _PRODUCTS),
+    *(partial(matmul, *sizes) for sizes in _MATMULS),
     *(partial(convolution, *sizes) for sizes in _CONVOLUTIONS),
     *(partial(max_pool, *sizes) for sizes in ((96, 64, 3, 2), (20, 256, 5, 1))),
     *(partial(attention, *sizes) for sizes in _ATTENTIONS),
-    *(alone(_square_product, 128, 512, dtype=dtype) for dtype in (FLOAT64, FLOAT16, BFLOAT16, INT8)),
+    *(alone(_square_matmul, 128, 512, dtype=dtype) for dtype in (FLOAT64, FLOAT16, BFLOAT16, INT8)),
     *(alone(_many_kernels, rows, 128) for rows in (1, 16, 128, 1024)),
     *_loops(),
 )

@@ -21,7 +21,7 @@ _COLD_BYTES = 128 << 20
 _MAX_COPIES = 24
 """A model reads each weight once in a run, from memory. So calls go round copies that together outgrow the cache."""
 _ROUNDS = 4
-_SECONDS_PER_TURN = 0.010
+_SECONDS_PER_ROUND = 0.010
 
 
 def _filled(type_: TensorType) -> Array:
@@ -30,7 +30,7 @@ def _filled(type_: TensorType) -> Array:
 
 
 class Stopwatch:
-    """Graphs take turns with a reference graph, which tells a slow kernel from a slow moment of the machine."""
+    """Graphs alternate with a reference graph, which tells a slow kernel from a slow moment of the machine."""
 
     def __init__(self, reference: Graph) -> None:
         # Little work, but enough for XLA to hand it to another thread, as it does every kernel that is timed.
@@ -46,7 +46,7 @@ class Stopwatch:
     def relative_times(self, graphs: Sequence[Graph]) -> list[float]:
         """Each one's median time over the reference's, both less what an empty call takes."""
         runners = [self._empty, self._reference, *map(_Runner, graphs)]
-        rounds = [[runner.take_turn() for runner in runners] for _ in range(_ROUNDS)]
+        rounds = [[runner.time_round() for runner in runners] for _ in range(_ROUNDS)]
         empty, *medians = map(statistics.median, zip(*rounds, strict=True))
         unit, *times = (max(seconds - empty, seconds / 10) for seconds in medians)
         self._units.append(unit)
@@ -72,8 +72,8 @@ class _Runner:
         self._feeds = [activations | {name: to_device(array) for name, array in arrays.items()} for _ in range(copies)]
         self._calls = 0
 
-    def take_turn(self) -> float:
-        end = time.perf_counter() + _SECONDS_PER_TURN
+    def time_round(self) -> float:
+        end = time.perf_counter() + _SECONDS_PER_ROUND
         self._call()  # It finds the caches and the threads cold.
         seconds = [self._call()]
         while time.perf_counter() < end:

@@ -62,8 +62,8 @@ class _Kernel:
         """The same for the many labellings of one matmul."""
         op, types = self.op, [x.type for x in self.operands if isinstance(x.type, TensorType)]
         form = _as_matrices(op, *types) if isinstance(op, Dot) else (op, [x.shape for x in types])
-        spelled = repr((form, [x.dtype.name for x in types], [x.fixed for x in self.operands]))
-        return f"v1-{hashlib.sha256(spelled.encode()).hexdigest()[:32]}"
+        text = repr((form, [x.dtype.name for x in types], [x.fixed for x in self.operands]))
+        return f"v1-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
     def graph(self) -> Graph:
         operands = (

@@ -66,7 +66,7 @@ class Diagnosis:
         return f"{obstacle or 'no single value inside is off by that much'}; the rule families used are {listed(used)}"
 
     def _in_region(self, trace: StageTrace) -> str | None:
-        """On generated values, as what a region is really given changes from turn to turn."""
+        """On generated values, as what a region is really given changes between iterations."""
         region = trace.graph
         may_not_end = any(isinstance(node.op, RegionOp) and node.op.repeats for node in region.all_nodes())
         if may_not_end or not all(isinstance(type_, TensorType) for type_ in region.input_types.values()):

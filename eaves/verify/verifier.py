@@ -56,7 +56,7 @@ class Verifier:
         """`graph` is the model as read. The default tolerance is at least `least`."""
         self._source, self._graph, self._constants = source, graph, bindings.constants
         self.sampler = Sampler(graph, source.inputs, bindings.samples)
-        # A quantized model rounds millions of values, so on any inputs, the user's too, a few are ties.
+        # A quantized model rounds millions of values, so on any inputs, the user's too, a few are halfway.
         rounds = bindings.samples and quantizes_activations(graph)
         self._redrawing = Sampler(graph, source.inputs, {}) if rounds else self.sampler
         self._compare = Comparison(

@@ -39,7 +39,7 @@ _PER_COLUMN = "per_column"
 _CHANNELS_SCALED = "channels_scaled"
 _CONVOLVED = "convolved"
 _AWAITS_ACTIVATION = "awaits_activation"
-_MATRIX_PRODUCT = "matrix_product"
+_MATMUL_RESULT = "matmul_result"
 _LAYER_NORMED = "layer_normed"
 _LAYER_NORM_SCALED = "layer_norm_scaled"
 _RMS_NORMED = "rms_normed"
@@ -144,7 +144,7 @@ class OnnxRuntimeCosts:
             case Dot() if self.runs("MatMul", dtype):
                 plan, seconds = plan_matmul(op, *operands)
                 is_gemm = len(plan.first) == len(plan.second) == 2 and plan.result == ((0,), (1,))
-                for form in (STORED, _MATRIX_PRODUCT) if is_gemm and self.runs("Gemm", dtype) else (STORED,):
+                for form in (STORED, _MATMUL_RESULT) if is_gemm and self.runs("Gemm", dtype) else (STORED,):
                     yield Offer(form, tuple(stored), seconds, moved, detail=plan)
                 for position, (labels, x) in enumerate(zip((op.left, op.right), operands, strict=True)):
                     axes = plan.operand(position)
@@ -203,7 +203,7 @@ class OnnxRuntimeCosts:
         """An Add or a Mul that moves no bytes of its own: its form, its operands' forms, and its nodes."""
         if function == "add":
             yield _AWAITS_ACTIVATION, _CONVOLVED, _PER_CHANNEL, 0
-            yield STORED, _MATRIX_PRODUCT, _BROADCASTABLE, 0
+            yield STORED, _MATMUL_RESULT, _BROADCASTABLE, 0
             yield STORED, _LAYER_NORM_SCALED, _PER_COLUMN, int(self.opset < 17)
             if self.opset >= 17:
                 yield STORED, _LAYER_NORMED, _PER_COLUMN, 0

@@ -1,4 +1,4 @@
-"""Extraction as an integer program, solved by HiGHS, with cycles ruled out as they turn up."""
+"""Extraction as an integer linear program (ILP), solved by HiGHS, with cycles ruled out as they turn up."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -122,7 +122,7 @@ class _BeamSearch:
     def _prune(self, plans: Plans) -> Plans:
         """The plans worth extending, the most promising first.
 
-        The best plan on each set of groups goes ahead of further layouts of better ones: a merged matmul looks dear
+        The best plan on each set of groups goes ahead of further layouts of better ones: a merged matmul looks costly
         until all its slices use it.
         """
         if len(plans) == 1:

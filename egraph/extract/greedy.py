@@ -40,7 +40,7 @@ def greedy(problem: ExtractionProblem, preferred: Mapping[int, int]) -> dict[int
 
 
 def critical_paths(problem: ExtractionProblem) -> dict[int, float]:
-    """Per class that can be built: the least cost of the dearest path down to a leaf, a lower bound on its cost."""
+    """Per class that can be built: the least cost of the costliest path down to a leaf, a lower bound on its cost."""
     paths: dict[int, float] = {}
     for eclass, node in greedy(problem, {}).items():
         paths[eclass] = problem.costs[node] + max((paths[child] for child in problem.children[node]), default=0.0)

@@ -51,11 +51,11 @@ def amortize(problem: ExtractionProblem, label: dict[int, int]) -> ExtractionPro
                 users[label[child]].add(label[eclass])
     paths = critical_paths(problem)
     limit = MAX_SHARED_COST * max(paths[root] for root in problem.roots)
-    dear = {label[eclass] for eclass, path in paths.items() if path > limit}
+    expensive = {label[eclass] for eclass, path in paths.items() if path > limit}
     shares = {
         eclass: path / len(users[label[eclass]])
         for eclass, path in paths.items()
-        if label[eclass] not in dear and len(users[label[eclass]]) >= MIN_SHARERS
+        if label[eclass] not in expensive and len(users[label[eclass]]) >= MIN_SHARERS
     }
     children, costs = list(problem.children), list(problem.costs)
     for node, needs in enumerate(children):

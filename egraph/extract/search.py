@@ -20,7 +20,7 @@ _NEXT_BEAM = 1.5  # a wider beam starts only with this many times the work of th
 def extract(problem: ExtractionProblem, start: Mapping[int, int] | None = None, effort: float = 1.0) -> Extraction:
     """The cheapest acyclic choice of nodes found for the roots, with a shared class paid for once.
 
-    `start` maps classes to the nodes of the input graph, and the result is never dearer. Gaps and cycles in it are
+    `start` maps classes to the nodes of the input graph, and the result never costs more. Gaps and cycles in it are
     repaired. `effort` scales a budget of work, so the same arguments give the same result.
     """
     buildable = greedy(problem, start or {})
@@ -52,14 +52,14 @@ def _improve(problem: ExtractionProblem, best: dict[int, int], effort: float) ->
     if len(problem.owners) <= max_nodes:
         best, proved = solve_exactly(problem, best, budget)
         return best, "optimal" if proved else budget.stop_reason or "budget"
-    if len(best) < max_nodes and len((core := _without_dear_nodes(problem, best)).problem.owners) <= max_nodes:
+    if len(best) < max_nodes and len((core := _without_expensive_nodes(problem, best)).problem.owners) <= max_nodes:
         solved, _ = solve_exactly(core.problem, core.start(), budget)
         return reached(problem, core.restore(solved), problem.roots), budget.stop_reason or stop_reason or "converged"
     return best, stop_reason or "converged"
 
 
-def _without_dear_nodes(problem: ExtractionProblem, best: dict[int, int]) -> Simplified:
-    """The part of a problem in which no node costs more than twice the dearest of `best`."""
+def _without_expensive_nodes(problem: ExtractionProblem, best: dict[int, int]) -> Simplified:
+    """The part of a problem in which no node costs more than twice the most expensive of `best`."""
     limit = 2 * max(problem.costs[node] for node in best.values())
     nodes = zip(problem.owners, problem.children, problem.costs, strict=True)
     # A node that needs its own class can never be built.

@@ -35,7 +35,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Until uvicorn's turn the server still answers: /readyz with 503, and the clients that poll with their jobs.
+        # Until uvicorn stops, it still answers: /readyz with 503, and the clients that poll with their jobs.
         _log.info("draining")
         self.manager.drain()
         runner, deadline = self.manager.queue.runner, time.monotonic() + self.manager.settings.drain_seconds

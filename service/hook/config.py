@@ -98,7 +98,7 @@ def located(place: str) -> Iterator[None]:
 
 
 def inside_project(key: str, path: object) -> str:
-    """The path in its plainest spelling."""
+    """The path in its normal form."""
     if not isinstance(path, str) or not path.strip() or "\0" in path:
         raise InvalidOptionError(f"{key} is a file name in quotes, not {path!r}")
     plain = posixpath.normpath(path)

@@ -47,7 +47,7 @@ class Database:
         except (exc.ArgumentError, ValueError) as error:
             raise InvalidOptionError(f"EAVES_DATABASE_URL is not a database's URL: {error}") from None
         # SQLite lets one connection write, and the others poll for their turn. A lock hands it over at once.
-        self._turn: AbstractContextManager[object] = threading.Lock() if self._is_sqlite else nullcontext()
+        self._write_lock: AbstractContextManager[object] = threading.Lock() if self._is_sqlite else nullcontext()
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -66,7 +66,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Session]:
         """One transaction. In it, `with_for_update` holds a row on PostgreSQL, and SQLite is held whole."""
-        with self._turn, self.reading() as session:
+        with self._write_lock, self.reading() as session:
             if self._is_sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")
             yield session

@@ -91,7 +91,7 @@ def test_as_onnx(case, tmp_path):
 
 
 @cases(lambda case: case.name.startswith("batched_matmul"))
-def test_batched_products_become_one_dot(case):
+def test_batched_matmuls_become_one_dot(case):
     assert case.optimize("cpu").report.after.ops == {"dot": 1}
 
 

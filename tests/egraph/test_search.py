@@ -126,7 +126,7 @@ def shifted_exp(x):
     return call("exp", sub(x, reduce("max", x, [1])))
 
 
-SPELLINGS = [
+VARIANTS = [
     ("layer_norm", lambda s, x: div(d := centred(x), call("sqrt", variance(d)))),
     ("layer_norm", lambda s, x: div(mul(s.w("256"), centred(x)), call("sqrt", variance(centred(x))))),
     ("layer_norm", lambda s, x: mul(call("pow", variance(centred(x)), -0.5), centred(x))),
@@ -141,9 +141,9 @@ SPELLINGS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
-def test_composites_are_recognized_however_they_are_spelled(s, name, spell):
-    assert optimized(s, spell(s, s.x("64 256")))[name] == 1
+@pytest.mark.parametrize(("name", "variant"), VARIANTS)
+def test_composites_are_recognized_in_every_variant(s, name, variant):
+    assert optimized(s, variant(s, s.x("64 256")))[name] == 1
 
 
 def test_attention_with_repeated_heads_copies_nothing(s):
@@ -198,7 +198,7 @@ def test_a_tied_weight_is_copied_only_within_the_budget(s):
     assert weight_bytes(tied) <= table.tensor.nbytes + FREE_WEIGHT_BYTES
 
 
-def test_work_that_no_turn_changes_leaves_the_loop(s):
+def test_loop_invariant_work_leaves_the_loop(s):
     x, count = s.x("4 4"), TensorType(INT64, ())
 
     def body(make):

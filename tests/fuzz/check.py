@@ -96,13 +96,13 @@ def _check(references, target, price_seed, findings):
     try:
         run, rules = optimized(model, target, price_seed)
         findings.rules.update(rules)
-        for turn in range(max(len(each.runs) for each in references)):
-            runs = [each.runs[min(turn, len(each.runs) - 1)] for each in references]
+        for index in range(max(len(each.runs) for each in references)):
+            runs = [each.runs[min(index, len(each.runs) - 1)] for each in references]
             actual = run({name: array for feed, _ in runs for name, array in feed.items()})
             assert list(actual) == [output.name for output in model.graph.output]
             for each, (_, expected) in zip(references, runs, strict=True):
-                if turn < len(each.runs) and (wrong := difference(actual, expected, TOLERANCES[each.case.dtype])):
-                    findings.faults.append((each.case.seed, f"{label}, run {turn}: {wrong}"))
+                if index < len(each.runs) and (wrong := difference(actual, expected, TOLERANCES[each.case.dtype])):
+                    findings.faults.append((each.case.seed, f"{label}, run {index}: {wrong}"))
     except Exception as error:
         known = len(findings.faults)
         for each in references if len(references) > 1 else ():

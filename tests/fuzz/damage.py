@@ -37,7 +37,7 @@ def of_text(data, random):
     words = list(re.finditer(pattern, text))
     word = random.choice(words)
     new = str(random.choice(INTEGERS)) if word[0].isdecimal() else random.choice(words)[0]
-    if random.random() < 0.5:  # Types are spelled at each use, and only a change to all of them still parses.
+    if random.random() < 0.5:  # Types are written at each use, and only a change to all of them still parses.
         return re.sub(pattern, lambda each: new if each[0] == word[0] else each[0], text).encode()
     return (text[: word.start()] + new + text[word.end() :]).encode()
 

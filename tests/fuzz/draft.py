@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, which knows each value's shape and how each opset spells an op."""
+"""An ONNX graph under construction, which knows each value's shape and how each opset writes an op."""
 
 import math
 import random
@@ -209,17 +209,17 @@ class Draft:
 
     def reshape(self, x, shape):
         """A new shape may have one symbolic dim that `x` lacks."""
-        spelled = [dim if isinstance(dim, int) or dim in x.shape else -1 for dim in shape]
-        if self.opset >= 14 and -1 not in spelled and self.chance(0.5):
-            return self.emit("Reshape", [x, self.shape_vector(spelled, x)], shape, exact=True, allowzero=1)
+        written = [dim if isinstance(dim, int) or dim in x.shape else -1 for dim in shape]
+        if self.opset >= 14 and -1 not in written and self.chance(0.5):
+            return self.emit("Reshape", [x, self.shape_vector(written, x)], shape, exact=True, allowzero=1)
         for axis, (old, new) in enumerate(zip(x.shape, shape, strict=False)):
             if old == new and self.chance(0.5):
-                spelled[axis] = 0
-        if shape and -1 not in spelled and self.chance(0.3):
-            spelled[self.rng.randrange(len(shape))] = -1
-        if any(isinstance(dim, str) and x.shape[axis : axis + 1] != (dim,) for axis, dim in enumerate(spelled)) or (
-            -1 in spelled and not is_static([dim for dim, word in zip(shape, spelled, strict=True) if word != -1])
+                written[axis] = 0
+        if shape and -1 not in written and self.chance(0.3):
+            written[self.rng.randrange(len(shape))] = -1
+        if any(isinstance(dim, str) and x.shape[axis : axis + 1] != (dim,) for axis, dim in enumerate(written)) or (
+            -1 in written and not is_static([dim for dim, word in zip(shape, written, strict=True) if word != -1])
         ):
             # At size 0 the computed 0 would mean "copy that axis", and -1 could stand for anything.
             self.never_empty.update(SYMBOLS)
-        return self.emit("Reshape", [x, self.shape_vector(spelled, x)], shape, exact=True)
+        return self.emit("Reshape", [x, self.shape_vector(written, x)], shape, exact=True)

@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import numpy_helper
 
+from tests.fuzz.contractions import linear, matmul
 from tests.fuzz.draft import BOOL, FLOAT32, INT64, SYMBOLS, is_static, with_dim
 from tests.fuzz.movement import slice_, transpose
-from tests.fuzz.products import linear, matmul
 
 LONGEST = 8
 """No symbol is given a larger size."""

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tests.fuzz import arithmetic, exports, idioms, movement, products
+from tests.fuzz import arithmetic, contractions, exports, idioms, movement
 from tests.fuzz.draft import BOOL, FLOAT16, FLOAT32, FLOAT64, SIZES, SYMBOLS, Draft
 
-FAMILIES = movement.STEPS | arithmetic.STEPS | products.STEPS | idioms.STEPS | exports.STEPS
+FAMILIES = movement.STEPS | arithmetic.STEPS | contractions.STEPS | idioms.STEPS | exports.STEPS
 OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 17, 18, 18, 19, 20, 21, 23)
 LARGEST_OPERAND = 2000
 PACK = 10

@@ -1,11 +1,11 @@
-"""Softmax, the norms, GELU and attention as exporters spell them, and look-alikes that are something else."""
+"""Softmax, the norms, GELU and attention as exporters write them, and look-alikes that are something else."""
 
 import math
 
 import numpy as np
 
+from tests.fuzz.contractions import linear, matmul
 from tests.fuzz.draft import BOOL, FLOAT16, FLOAT32, FLOAT64, is_declarable, is_static, with_dim
-from tests.fuzz.products import linear, matmul
 
 
 def _axis(d, x):

@@ -14,10 +14,10 @@ from tensor_ir.types import FLOAT32, TensorType
 from tests.eaves.models import assert_matches, normal, parse, reference
 
 
-@pytest.mark.parametrize("product", ["Mul(x, zeros)", "MatMul(x, zeros)"])
-def test_a_scale_of_zeros_saturates(product):
+@pytest.mark.parametrize("zeroed", ["Mul(x, zeros)", "MatMul(x, zeros)"])
+def test_a_scale_of_zeros_saturates(zeroed):
     model = parse(
-        f"(float[3,3] x) => (float[3,3] y) {{ nothing = {product} y = Mul(nothing, c) }}",
+        f"(float[3,3] x) => (float[3,3] y) {{ nothing = {zeroed} y = Mul(nothing, c) }}",
         zeros=np.zeros((3, 3), np.float32),
         c=np.float32(1.001),
     )

@@ -20,7 +20,7 @@ from tests.eaves.models import assert_matches, normal, parse, reference
 WEIGHT = np.random.default_rng(0).standard_normal((64, 32))
 
 
-def product(batch):
+def matmul(batch):
     x, unused = (build.parameter(name, TensorType(FLOAT64, (batch, 64))) for name in ("x", "unused"))
     return Graph((x, unused), (build.matmul(x, build.constant(WEIGHT)),), ("y",))
 
@@ -43,11 +43,11 @@ def run(module, *arguments):
 @pytest.mark.parametrize("as_text", [True, False])
 def test_the_module_runs_by_itself(as_text):
     x = np.ones((2, 64))
-    np.testing.assert_allclose(run(self_contained(product(2), Weight.load, as_text=as_text), x, x), x @ WEIGHT)
+    np.testing.assert_allclose(run(self_contained(matmul(2), Weight.load, as_text=as_text), x, x), x @ WEIGHT)
 
 
 def test_dims_stay_dynamic_whatever_their_names():
-    data = self_contained(product(symbol("past + 1")), Weight.load, as_text=False)
+    data = self_contained(matmul(symbol("past + 1")), Weight.load, as_text=False)
     with mlir.make_ir_context() as context:
         text = str(deserialize_portable_artifact(data, context))
     assert "tensor<?x64xf64>" in text and "tensor<?x32xf64>" in text

@@ -49,7 +49,7 @@ def test_what_is_known_of_two_dims_holds(a, b, sizes):
 
 @seeded
 @given(trees, trees, trees)
-def test_equal_polynomials_have_one_spelling(a, b, c):
+def test_equal_polynomials_have_one_form(a, b, c):
     a, b, c = map(compute, (a, b, c))
     assert (a + b) * c == c * b + a * c
     assert a + b - a == b

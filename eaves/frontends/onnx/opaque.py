@@ -76,7 +76,7 @@ def opaque(
 
 
 def _record_stacked_types(call: Call, loop: onnx.NodeProto) -> None:
-    """After no turn at all, a runtime has only these to take the shapes of the results from."""
+    """After zero iterations, a runtime has only these to take the shapes of the results from."""
     body = graph_attributes(call.node)[0]
     for value in body.outputs[len(body.inputs) - 1 :]:
         next(each.g for each in loop.attribute if each.HasField("g")).output.add(type=declared_type(value))
@@ -185,7 +185,7 @@ def _read_loop(call: Call, graph: ir.Graph) -> tuple[Region, tuple[Graph, ...], 
         ]
     types: list[Type | None] = [_common(a, b, context) for a, b in zip(first[1:], state[1:], strict=True)]
     for item in outputs[len(state) :]:
-        # With no turn at all, the stacked result need not have the item's shape.
+        # With zero iterations, the stacked result need not have the item's shape.
         types.append(_without_shape(item.type) if isinstance(item.type, TensorType) else None)
     return region, (region.body(arguments, outputs),), types
 

@@ -1,4 +1,4 @@
-"""Products, convolutions and reductions."""
+"""Matmuls, convolutions and reductions."""
 
 import math
 from functools import reduce
@@ -24,7 +24,7 @@ _BOOLEAN_REDUCERS = {"or": "max", "add": "max", "maximum": "max", "and": "min", 
 
 
 def _factors(step: HloOp) -> list[Node] | None:
-    """The operands in the result's type. On XLA a product that widens as it sums is quicker left as it is."""
+    """The operands in the result's type. On XLA a matmul that widens as it sums is quicker left as it is."""
     widens = any(x.dtype != step.dtype for x in step.operands)
     if not step.plain or step.dtype == BOOL or (widens and not step.decomposes):
         return None

@@ -41,7 +41,7 @@ def shape_from(node: Node) -> Shape:
 
 
 def direction(op: Any) -> str:
-    """Of a comparison, as StableHLO spells it."""
+    """Of a comparison, as StableHLO writes it."""
     return str(op.attributes["comparison_direction"]).split()[-1].rstrip(">")
 
 

@@ -38,7 +38,7 @@ ELEMENTWISE, MOVEMENT = "Elementwise", "Data movement"
 _LOOKUPS = (Gather, GatherElements, GatherNd, Scatter, DynamicSlice, GatherKernel)
 _CONV_KERNELS = (ConvKernel, WinogradKernel, DepthwiseKernel, BottleneckKernel)
 _KINDS: dict[str, tuple[type[Op], ...]] = {
-    "Matrix products": (Dot, ByteDot, MatmulKernel, ByteKernel, RecurrentKernel),
+    "Matmuls": (Dot, ByteDot, MatmulKernel, ByteKernel, RecurrentKernel),
     "Convolutions": (Conv, ShiftedSum, WinogradInput, WinogradOutput, *_CONV_KERNELS),
     "Attention": (Attention, FusedAttention, AttentionKernel),
     "Norms and softmax": (OverAxes, NormKernel, GroupNormKernel),

@@ -47,7 +47,7 @@ class Axis:
 class Point:
     x: float
     y: float
-    dearest: KernelRow
+    slowest: KernelRow
     count: int = 0
     seconds: float = 0
 
@@ -86,7 +86,7 @@ def radius(seconds: float, most_seconds: float) -> float:
 
 
 def _probes(pricing: Pricing) -> list[KernelRow]:
-    """The target at its best: a large product, and plain passes over arrays in and out of cache."""
+    """The target at its best: a large matmul, and plain passes over arrays in and out of cache."""
     square = build.parameter("square", TensorType(FLOAT32, (8192, 8192)))
     arrays = [build.parameter(f"array{bits}", TensorType(FLOAT32, (1 << bits,))) for bits in range(16, 29)]
     outputs = (build.matmul(square, square), *(build.call("neg", array) for array in arrays))

@@ -52,7 +52,7 @@ def topology_of(profile: AcceleratorProfile) -> dict[str, Any]:
 
 
 def _target_config(profile: AcceleratorProfile, chip: GpuChip) -> str:
-    """XLA's GpuTargetConfigProto as text. The limits that are spelled out are those of every CUDA card."""
+    """XLA's GpuTargetConfigProto as text. The limits that are hard-coded are those of every CUDA card."""
     major, minor = chip.compute_capability.split(".")
     features = "ACCELERATED_FEATURES" if int(major) >= 9 else "NONE"
     return f"""

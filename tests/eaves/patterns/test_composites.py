@@ -174,12 +174,12 @@ def test_a_composite_with_a_cost_is_used_where_it_pays(target):
 
 
 def test_of_overlapping_patterns_the_first_given_wins():
-    def product(x, w: Constant, b: Constant):
+    def matmul(x, w: Constant, b: Constant):
         return x @ w + b
 
     def squash(x, b: Constant):
         return p.tanh(x + b)
 
-    product, squash = p.composite(product), p.composite(squash)
-    assert op_types(optimized(two_layers(), product, squash)) == ["product", "Tanh"] * 2
-    assert op_types(optimized(two_layers(), squash, product)) == ["MatMul", "squash"] * 2
+    matmul, squash = p.composite(matmul), p.composite(squash)
+    assert op_types(optimized(two_layers(), matmul, squash)) == ["matmul", "Tanh"] * 2
+    assert op_types(optimized(two_layers(), squash, matmul)) == ["MatMul", "squash"] * 2

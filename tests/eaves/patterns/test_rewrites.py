@@ -22,13 +22,13 @@ def logistic(x):
     return 1 / (1 + p.exp(-x))
 
 
-def spelled_logistic():
+def decomposed_logistic():
     return chain("n = Neg(x) e = Exp(n) d = Add(e, one) y = Div(one, d)", one=number(1))
 
 
 @pytest.mark.parametrize(("target", "op"), [("onnx", "Sigmoid"), ("cpu", "sigmoid")])
 def test_a_cheaper_replacement_wins(target, op):
-    report = optimized(spelled_logistic(), p.rewrite(logistic, lambda x: p.sigmoid(x)), target=target).report
+    report = optimized(decomposed_logistic(), p.rewrite(logistic, lambda x: p.sigmoid(x)), target=target).report
     assert report.after.ops == {op: 1}
     assert report["patterns"] == {"logistic": {"matches": 1, "used": True, "reason": None}}
     assert "logistic" in report.rule_sources
@@ -36,10 +36,10 @@ def test_a_cheaper_replacement_wins(target, op):
 
 def test_a_more_expensive_replacement_loses_unless_it_is_required():
     model, pair = chain("y = Sigmoid(x)"), (lambda x: p.sigmoid(x), logistic)
-    offered = optimized(model, p.rewrite(*pair, name="spelled"))
+    offered = optimized(model, p.rewrite(*pair, name="split"))
     assert op_types(offered) == ["Sigmoid"]
-    assert "not predicted to be faster" in offered.report.patterns["spelled"].reason
-    assert op_types(optimized(model, p.rewrite(*pair, name="spelled", required=True))) == ["Neg", "Exp", "Add", "Div"]
+    assert "not predicted to be faster" in offered.report.patterns["split"].reason
+    assert op_types(optimized(model, p.rewrite(*pair, name="split", required=True))) == ["Neg", "Exp", "Add", "Div"]
 
 
 def test_no_built_in_rule_undoes_a_required_replacement():
@@ -65,12 +65,12 @@ def test_one_pattern_matches_what_another_gives():
 SOFTMAX = "m = ReduceMax(x, last) s = Sub(x, m) e = Exp(s) t = ReduceSum(e, last) y = Div(e, t)"
 
 
-def spelled_softmax(x):
+def decomposed_softmax(x):
     raised = p.exp(x - x.max(-1, keepdims=True))
     return raised / raised.sum(-1, keepdims=True)
 
 
-def spelled_rms_norm(x):
+def decomposed_rms_norm(x):
     return x / p.sqrt((x**2).mean(-1, keepdims=True) + 1e-5)
 
 
@@ -84,9 +84,9 @@ def spelled_rms_norm(x):
         (lambda x: p.relu(p.sin(x)), "s = Sin(x) y = Max(s, zero)"),
         (lambda x: p.tanh(p.sin(x)), "s = Sin(x) t = Transpose(s) n = Neg(t) m = Neg(n) u = Transpose(m) y = Tanh(u)"),
         (lambda x: p.softmax(x), SOFTMAX),
-        (spelled_softmax, "y = Softmax(x)"),
+        (decomposed_softmax, "y = Softmax(x)"),
         (
-            spelled_rms_norm,
+            decomposed_rms_norm,
             "s = Mul(x, x) m = ReduceMean(s, last) a = Add(m, tiny) r = Sqrt(a) i = Reciprocal(r) y = Mul(x, i)",
         ),
     ],
@@ -212,4 +212,4 @@ def test_exact_numerics_keep_out_a_replacement_that_rounds_differently():
 )
 def test_a_faulty_replacement_is_named(replacement, message):
     with pytest.raises(PatternError, match=message):
-        optimized(spelled_logistic(), p.rewrite(logistic, replacement))
+        optimized(decomposed_logistic(), p.rewrite(logistic, replacement))

@@ -65,14 +65,14 @@ def test_layers_match_inside_a_loop(example, target):
     model = parse(
         f"""(float[2,3,32] x, float[2,1,3,8] mask, {", ".join(f"float[2,4,5,8] past_{name}" for name in caches)})
             => (float[2,3,32] y, {", ".join(f"float[3,2,4,8,8] {name}s" for name in caches)}) {{
-            y, {", ".join(f"{name}s" for name in caches)} = Loop<body = step (int64 turn, bool go, float[2,3,32] x_0)
+            y, {", ".join(f"{name}s" for name in caches)} = Loop<body = step (int64 i, bool go, float[2,3,32] x_0)
                 => (bool again, float[2,3,32] x_2, {", ".join(f"float[2,4,8,8] {name}" for name in caches)}) {{
                 again = Identity(go)
                 {nodes}
-            }}>(turns, yes, x)
+            }}>(trips, yes, x)
         }}""",
         opset=20,
-        turns=np.array(3),
+        trips=np.array(3),
         yes=np.array(True),
     )
     model.graph.initializer.extend(weights)

@@ -21,11 +21,11 @@ def cpu_costs():
 
 
 def stack(widths, *, folded):
-    """Layers of a product, a scale and a tanh. If `folded`, as the rules leave them: the scale is in the weight."""
+    """Layers of a matmul, a scale and a tanh. If `folded`, as the rules leave them: the scale is in the weight."""
     x = start = build.parameter("x", TensorType(FLOAT32, (8, widths[0])))
     for layer, width in enumerate(widths[1:]):
         weight = build.constant(np.full((x.shape[1], width), 3 if folded else 1, np.float32))
-        with origin(f"scale{layer}" if folded else f"product{layer}"):
+        with origin(f"scale{layer}" if folded else f"matmul{layer}"):
             x = build.matmul(x, weight)
         with origin(f"scale{layer}"):
             x = x if folded else build.mul(x, 3)

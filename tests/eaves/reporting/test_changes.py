@@ -26,23 +26,23 @@ def test_equal_graphs_have_no_change():
 def test_layers_rewritten_alike_share_one_change_whatever_their_sizes():
     widths = [4, 8, 16, 4]
     (change,) = changes_of(stack(widths, folded=False), stack(widths, folded=True))
-    assert [region.sources for region in change.regions] == [[f"product{n}", f"scale{n}"] for n in range(3)]
+    assert [region.sources for region in change.regions] == [[f"matmul{n}", f"scale{n}"] for n in range(3)]
     assert (change.regions[0].title, change.saving, change.sizes_differ) == ("dot + mul → dot", 3, True)
 
 
-def test_merged_products_are_one_region():
-    products = []
+def test_merged_matmuls_are_one_region():
+    matmuls = []
     for seed, name in enumerate("qkv"):
         with origin(name):
-            products.append(build.matmul(X, build.constant(normal(8, 8, seed=seed))))
+            matmuls.append(build.matmul(X, build.constant(normal(8, 8, seed=seed))))
     with origin(*"qkv"):
         merged = build.matmul(X, build.constant(normal(8, 24)))
         slices = [build.slice_axis(merged, 1, start, 8) for start in (0, 8, 16)]
-    (change,) = changes_of(graph_of(*products), graph_of(*slices))
+    (change,) = changes_of(graph_of(*matmuls), graph_of(*slices))
     assert [region.title for region in change.regions] == ["3 dot → dot + 3 slice"]
 
 
-def test_a_product_that_took_in_a_distant_scale_is_paired_by_its_weight():
+def test_a_matmul_that_took_in_a_distant_scale_is_paired_by_its_weight():
     x = build.parameter("x", TensorType(FLOAT32, (8, 64)))
     weight = build.constant(normal(64, 64))
 
@@ -65,8 +65,8 @@ def test_removed_ops_are_shown_without_their_unchanged_neighbours():
     def chain(with_transposes):
         x = X
         for step in range(3):
-            for turn in range(2 * with_transposes):
-                with origin(f"turn{step}.{turn}"):
+            for index in range(2 * with_transposes):
+                with origin(f"transpose{step}.{index}"):
                     x = build.transpose(x, (1, 0))
             with origin(f"tanh{step}"):
                 x = build.call("tanh", x)

@@ -20,12 +20,12 @@ from tests.eaves.models import normal, parse
 TARGETS = pytest.mark.parametrize("target", ["cpu", "onnx"])
 CARELESS = Family("careless", Stage.SCHEDULE)
 GRAPHS = {"read.txt", "extracted.txt", "egraph.algebra.json", "egraph.schedule.json"}
-LOOP = """(float[4] x) => (float[4] y) <int64 turns = {2}, bool go = {1}> {
+LOOP = """(float[4] x) => (float[4] y) <int64 trips = {2}, bool go = {1}> {
     y = Loop<body = step (int64 i, bool more, float[4] s) => (bool again, float[4] next) {
         again = Identity(more)
         inner = Abs(s)
         next = Sin(inner)
-    }>(turns, go, x)
+    }>(trips, go, x)
 }"""
 
 

@@ -44,7 +44,7 @@ def test_a_loop_of_fused_ops_is_one_kernel_that_pays_its_load_and_its_store():
     found = {kernel.kind: (set(kernel.label.split(" + ")), kernel.bytes, count) for kernel, count in alike(kernels)}
     activation = 8 * 64 * 4
     assert found == {
-        "Matrix products": ({"dot"}, 2 * activation + 64 * 64 * 4, 3),
+        "Matmuls": ({"dot"}, 2 * activation + 64 * 64 * 4, 3),
         "Elementwise": ({"mul", "tanh"}, 2 * activation + 4, 3),
     }
 
@@ -65,6 +65,6 @@ def test_each_kernel_is_plotted_within_the_axes_and_under_the_roof(target):
     dots = plot.dots(kernels)
     assert sum(dot.count for dot in dots) == len(kernels) > 2
     for dot in dots:
-        intensity = dot.dearest.flops / dot.dearest.bytes
+        intensity = dot.slowest.flops / dot.slowest.bytes
         assert plot.x.start <= dot.x <= plot.x.end
         assert plot.y(min(plot.peak, plot.bandwidth * intensity)) <= dot.y <= plot.y.start

@@ -92,7 +92,7 @@ def test_a_measurement_takes_the_headline(page_with, optimized, expected, is_noi
 
 
 def test_a_rule_is_credited_with_the_regions_that_it_touched(page_with):
-    page = page_with(rules={"idle": 9}, rule_sources={"once": ["scale0"], "twice": ["product0", "scale0", "scale1"]})
+    page = page_with(rules={"idle": 9}, rule_sources={"once": ["scale0"], "twice": ["matmul0", "scale0", "scale1"]})
     rows = re.findall(r"(idle|once|twice) \d+ ([\d.]+|\u2013)", page.part('<section id="rules">', "</section>").text)
     assert [rule for rule, _ in rows] == ["twice", "once", "idle"]
     assert float(rows[0][1]) == pytest.approx(2 * float(rows[1][1]), rel=0.02)

@@ -48,7 +48,7 @@ def test_a_fit_finds_the_device_behind_the_times():
     peaks = CPU.flops_per_second.model_copy(update={"dot": 4 * CPU.flops_per_second.dot})
     device = Roofline(CPU.model_copy(update={"flops_per_second": peaks}))
     sizes = [(1, 512, 2048), (200, 64, 384), (512, 512, 512), (1024, 1024, 512), (2048, 768, 2048)]
-    graphs = [probes.as_graph(form) for each in sizes for form in probes.product(*each).values()]
+    graphs = [probes.as_graph(form) for each in sizes for form in probes.matmul(*each).values()]
     samples = [TimedGraph(graph, estimate(graph, device).seconds) for graph in graphs]
     fitted = fit(CPU, samples)
     assert abs(log_errors(fitted, samples)).max() < 0.1 < abs(log_errors(CPU, samples)).max()
@@ -81,7 +81,7 @@ def test_a_calibrated_profile_is_used_on_its_own_device_and_jax(model, tmp_path,
     def profile(**options):
         return eaves.optimize(model, verify=False, effort="fast", **options).report.profile
 
-    monkeypatch.setattr(calibration, "PROBES", [partial(probes.product, 200, 64, 384)])
+    monkeypatch.setattr(calibration, "PROBES", [partial(probes.matmul, 200, 64, 384)])
     monkeypatch.setattr(calibration, "KERNEL_PROBES", KERNEL_PROBES[-1:])
     assert eaves.calibrate(tmp_path / "mine.toml").kernels == 2 + kernels_are_loaded()
     assert (profile(), profile(profile=tmp_path / "mine.toml")) == ("cpu", "calibrated")

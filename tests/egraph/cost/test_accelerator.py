@@ -51,11 +51,11 @@ def test_an_accelerator_keeps_its_native_one_and_gets_no_barrier(device):
     assert chosen(depthwise, costs(device)) == {"parameter": 1, "constant": 1, "conv": 1, "relu": 1}
 
 
-def test_a_gpu_saves_a_launch_by_merging_small_products():
+def test_a_gpu_saves_a_launch_by_merging_small_matmuls():
     assert chosen(gated, costs("gpu:h100"))["dot"] == 1
 
 
-def test_a_tpu_product_costs_what_xla_estimates():
+def test_a_tpu_matmul_costs_what_xla_estimates():
     """XLA gives 27,904 cycles at 1.5 GHz for this one."""
     graph = graph_of(lambda s: s.dot("ik,kj->ij", s.x("512 384"), s.x("384 1536")))
     assert estimate(graph, costs("tpu:v5e")).seconds == pytest.approx(27904 / 1.5e9, rel=0.02)

@@ -49,7 +49,7 @@ def test_an_old_opset_needs_a_norms_weight_and_bias_to_fuse_it():
     assert seconds(lambda s: build.add(build.mul(norm(s), s.w("64")), s.w("64")), 13) < 1.02 * seconds(norm, 13)
 
 
-def test_what_the_opset_lacks_is_spelled_out_or_refused():
+def test_what_the_opset_lacks_is_expanded_or_refused():
     def gelu(s):
         return build.call("gelu", s.x("8"))
 

@@ -75,7 +75,7 @@ def test_matches_brute_force_from_any_start(seed):
 
 
 @pytest.mark.parametrize("seed", range(100))
-def test_is_never_dearer_than_its_start_even_without_effort(seed):
+def test_is_never_more_expensive_than_its_start_even_without_effort(seed):
     problem = random_problem(seed)
     start = min(selections(problem), key=lambda selection: cost_of_selection(problem, selection))
     optimum = cost_of_selection(problem, start)
@@ -120,7 +120,7 @@ def test_a_layout_changes_only_where_the_whole_region_repays_the_transposes(bloc
     x = model.source()
     for _ in range(blocks):
         x = model.elementwise(x, model.matmul(x, costs=(101, 96)))
-    # A block loads the product, adds and stores. The input is loaded once, and stored again if it is transposed.
+    # A block loads the matmul, adds and stores. The input is loaded once, and stored again if it is transposed.
     assert checked(problem_of(model.nodes, [x]), effort=0).cost == expected
 
 
@@ -181,7 +181,7 @@ def test_no_roots_need_nothing():
     assert extract(problem_of([(0, (), 1.0)], [])).choices == {}
 
 
-def test_a_cycle_that_the_beam_cuts_is_solved_beside_many_dear_nodes():
+def test_a_cycle_that_the_beam_cuts_is_solved_beside_many_expensive_nodes():
     # Class 1 can be built directly, so the beam drops its cheaper route through class 2, which lies on a cycle.
     nodes = [(0, (1,), 1), (1, (), 10), (1, (2, 3), 1), (2, (), 1), (2, (1, 3), 1), (3, (), 1)]
     for eclass in range(4, 200):

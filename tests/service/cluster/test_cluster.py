@@ -70,7 +70,7 @@ def test_queues_replicas_and_a_lost_message(cluster, serve, worker, tmp_path):
     client = replicas[0]
     cpu = worker("cpu", STAND_IN, drain_seconds=0)
     with ThreadPoolExecutor(8) as threads:
-        shared = list(threads.map(lambda turn: start(replicas[turn % 2], "for a gpu", target="gpu:h100"), range(8)))
+        shared = list(threads.map(lambda n: start(replicas[n % 2], "for a gpu", target="gpu:h100"), range(8)))
     assert sum(client.get(job).json()["cached"] for job in shared) == 7
     assert client.post("/optimize?target=onnx", content="for a cpu").json()["status"] == "succeeded"
     assert "is refused" in problem(client.post("/optimize", content="refuse"), 422)

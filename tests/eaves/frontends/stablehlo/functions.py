@@ -109,7 +109,7 @@ def windows(x):
     )
 
 
-def products(x, m):
+def matmuls(x, m):
     half, small = m.astype(jnp.bfloat16), (m * 40).astype(np.int8)
     return (
         [x @ m, m[0] @ m, m[0] @ m[1], jnp.outer(m[0], m[1]), jnp.dot(x, m, precision="highest")],
@@ -172,7 +172,7 @@ FUNCTIONS = {
     indexing: (CUBE, INDICES),
     reductions: (CUBE, EDGES[::-1].copy()),
     windows: (IMAGE,),
-    products: (CUBE, MATRIX),
+    matmuls: (CUBE, MATRIX),
     convolutions: (IMAGE, KERNEL),
     control: (CUBE, MATRIX, INDICES),
     libraries: (MATRIX,),

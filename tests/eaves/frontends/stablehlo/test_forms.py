@@ -123,7 +123,7 @@ def test_constraints_on_dims_are_kept():
         eaves.optimize(exported, input_shapes={"x": ["n"]})
 
 
-def test_spellings_that_jax_never_writes():
+def test_forms_that_jax_never_writes():
     text = """
     func.func @only(%x: tensor<1x5x2xf32>, %k: tensor<3x2x4xf32>, %i: tensor<i32>) -> (tensor<4x7x1xf32>, tensor<i32>) {
       %c = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f],

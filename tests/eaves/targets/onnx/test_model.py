@@ -11,7 +11,7 @@ from eaves.targets.onnx.read import convert_or_pass
 from eaves.targets.onnx.write.model import save_onnx, write_onnx
 from tests.eaves.targets.onnx.writing import checked, feeds, model, ops, rewritten
 
-LINEAR = "(float[batch,?,40] x) => (float[batch,?,50] y) { [product] p = MatMul(x, w)  [act] y = Relu(p) }"
+LINEAR = "(float[batch,?,40] x) => (float[batch,?,50] y) { [matmul] p = MatMul(x, w)  [act] y = Relu(p) }"
 
 
 def test_names_types_and_metadata_are_kept():
@@ -125,22 +125,22 @@ def test_an_attribute_kept_in_external_data_comes_along(tmp_path):
 def test_inner_dims_are_named_only_if_the_source_names_them():
     bare = model(LINEAR, w=(40, 50))
     for original, name in ((bare, ""), (onnx.shape_inference.infer_shapes(bare), "batch")):
-        product = next(value for value in rewritten(original).graph.value_info if value.name == "p")
-        assert product.type.tensor_type.shape.dim[0].dim_param == name
+        result = next(value for value in rewritten(original).graph.value_info if value.name == "p")
+        assert result.type.tensor_type.shape.dim[0].dim_param == name
 
 
-@pytest.mark.parametrize("turns", [0, 3])
-def test_a_loop_with_no_condition_stacks_items_of_the_declared_shape(turns):
-    proto = model("""(int64 turns, float[5] x) => (float[?,1] items) {
-        items = Loop(turns, "") <body = step (int64 turn, bool go) => (bool again, float[1] item) {
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_loop_with_no_condition_stacks_items_of_the_declared_shape(trips):
+    proto = model("""(int64 trips, float[5] x) => (float[?,1] items) {
+        items = Loop(trips, "") <body = step (int64 iteration, bool go) => (bool again, float[1] item) {
             again = Identity(go)
             axes = Constant<value_ints = [0]>()
             one = Constant<value_ints = [1]>()
-            start = Unsqueeze(turn, axes)
+            start = Unsqueeze(iteration, axes)
             end = Add(start, one)
             item = Slice(x, start, end)
         }>
     }""")
     x = np.arange(5, dtype=np.float32)
-    items = Session(rewritten(proto).SerializeToString())({"turns": np.array(turns), "x": x})["items"]
-    np.testing.assert_array_equal(items, x[:turns, None], strict=True)
+    items = Session(rewritten(proto).SerializeToString())({"trips": np.array(trips), "x": x})["items"]
+    np.testing.assert_array_equal(items, x[:trips, None], strict=True)

@@ -111,7 +111,7 @@ def test_composites_take_one_node_where_the_opset_has_it():
 @pytest.mark.parametrize(
     ("text", "fused"), [(LAYER_NORM, "LayerNormalization"), (GELU, "Gelu")], ids=["layer norm", "gelu"]
 )
-def test_onnx_runtime_still_fuses_what_an_old_opset_spells_out(text, fused, tmp_path):
+def test_onnx_runtime_still_fuses_what_an_old_opset_decomposes(text, fused, tmp_path):
     weights = {"g": (8,), "b": (8,)} if text is LAYER_NORM else {}
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and pools."""
+"""Matmuls, convolutions and pools."""
 
 import math
 import string
@@ -76,7 +76,7 @@ def einsum(d, x):
 
 
 def siblings(d, x):
-    """Products that share an input, as Q, K and V or a gated layer do."""
+    """Matmuls that share an input, as Q, K and V or a gated layer do."""
     if not (x.is_float and x.rank and isinstance(x.shape[-1], int)):
         return None
     width = d.pick(*SIZES)
