@@ -7,6 +7,9 @@ from egraph.core.sketch import Sketch
 from egraph.cost.estimate import estimate, weight_bytes
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
+from egraph.effort import Effort
+from egraph.extract import choose, extract
+from egraph.extract.problem import reached
 from egraph.rules import select_rules
 from egraph.search import FREE_WEIGHT_BYTES, search
 from tensor_ir import build
@@ -269,3 +272,20 @@ def test_a_tied_embedding_is_not_charged_for_a_transpose_that_xla_never_makes(s)
     by_transpose = s.dot("ik,kj->ij", x, Node(Transpose((1, 0)), [table]))
     direct = s.dot("ik,jk->ij", x, table)
     assert len({round(estimate(s.graph([y]), Roofline(CPU)).seconds, 9) for y in (by_transpose, direct)}) == 1
+
+
+def test_an_extraction_that_runs_out_of_budget_says_so(s):
+    graph, rules = s.graph([inverted_residual(s)]), select_rules(skip=["portable", "kernels"])
+    assert search(graph, rules, Roofline(CPU), effort=Effort(100, 0.01)).stop_reason == "extraction budget"
+
+
+def test_extraction_starts_from_the_input_graph(s, monkeypatch):
+    graph, costs, started = s.graph([inverted_residual(s)]), Roofline(CPU), []
+
+    def recording(problem, start, effort):
+        started.append(problem.cost_of(reached(problem, start, problem.roots)))
+        return extract(problem, start, effort)
+
+    monkeypatch.setattr(choose, "extract", recording)
+    search(graph, select_rules(skip=["portable", "kernels"]), costs)
+    assert started[0] == pytest.approx(estimate(graph, costs).seconds, rel=0.01)

@@ -12,12 +12,16 @@ from eaves.tuning import calibration, probes, store
 from eaves.tuning.fit import TimedGraph, fit, log_errors
 from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
 from eaves.tuning.stopwatch import Stopwatch
+from eaves.tuning.timed_costs import TimedCosts
 from eaves.verify import plain as comparison
 from egraph.cost.estimate import estimate
+from egraph.cost.model import Operand
 from egraph.cost.profile import load_profile
 from egraph.cost.roofline import Roofline
 from lowering.kernels.ffi import kernels_are_loaded
+from tensor_ir import build
 from tensor_ir.ops.window import Conv
+from tensor_ir.types import FLOAT32, TensorType
 
 CPU = load_profile("cpu")
 
@@ -114,6 +118,17 @@ def test_timed_kernels_overrule_the_cost_model_and_are_timed_once(model, monkeyp
     timed.clear()
     assert eaves.optimize(model, effort="measured").report.after.ops == report.after.ops
     assert not timed
+
+
+def test_each_offer_of_an_op_is_timed(monkeypatch):
+    x, table = (build.parameter(str(shape), TensorType(FLOAT32, shape)) for shape in [(8, 512), (512, 8000)])
+    matmul, timed = build.matmul(x, table), []
+    monkeypatch.setattr(Stopwatch, "relative_times", lambda self, graphs: timed.extend(graphs) or [100 * len(timed)])
+    costs = TimedCosts(Roofline(CPU), {})
+    costs.settle(lambda: probes.as_graph(matmul))
+    first, second = costs.offers(matmul.op, matmul.type, [Operand(x.type, False), Operand(table.type, False)])
+    assert len(timed) == 2
+    assert second.seconds == pytest.approx(2 * first.seconds)
 
 
 @pytest.mark.parametrize("target", ["cpu", "onnx"])
