@@ -1,135 +1,178 @@
-"""The manual as a reader uses it: its commands and Python blocks run, and its links lead somewhere."""
+"""The manual as a reader uses it: its commands and Python blocks run, and its links and paths lead somewhere.
 
+A page's `sh` and `python` blocks run in order, in a folder that holds the files of examples/sample_models.py.
+"""
+
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import sys
+import sysconfig
+import time
+from contextlib import ExitStack, redirect_stdout
+from io import StringIO
 from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import typer.main
 from typer.testing import CliRunner
 
 import eaves
 from service.cli.main import app
-from tests.eaves.models import normal, parse
+from service.settings import Settings
 from tests.programs import need
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-ONLY_PARSED = {"serve", "worker", "calibrate", "hook"}
-"""Commands that wait, take minutes or need a repository. Their own tests run them."""
-EXCERPTS = {"extending.md"}
-"""Its Python is a part of the source."""
-ADDRESS = re.compile(r"https?://[\w.:-]+")
-IDS = np.arange(128).reshape(1, 128) % 50
+FOLDERS = {"benchmarks", "deploy", "docs", "eaves", "egraph", "examples", "lowering", "service", "tensor_ir", "tests"}
 COMMANDS = typer.main.get_command(app)
+ADDRESS = re.compile(r"https?://[\w.:-]+")
 
-
-def blocks(page):
-    return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", PAGES[page].read_text())
-
-
-def save_text_model(dynamic):
-    text = f"""(int64[{"batch,length" if dynamic else "1,128"}] input_ids) => (float[?,?,32] hidden) {{
-        rows = Gather(table, input_ids)
-        hidden = Tanh(rows)
-    }}"""
-    onnx.save(parse(text, table=normal(50, 32)), "model.onnx")
-    Path("model.onnx.data").touch()
-    np.savez("inputs.npz", input_ids=IDS)
-
-
-def with_image_model():
-    text = "(float[1,3,224,224] image) => (float[1,4,14,14] features) { features = Conv<strides = [16, 16]>(image, w) }"
-    onnx.save(parse(text, w=normal(4, 3, 3, 3)), "model.onnx")
-    return {"frame": normal(1, 224, 224, 3)}
-
-
-def with_jax_model():
-    import jax
-
-    def model(params, x):
-        return jax.numpy.tanh(x @ params["w"])
-
-    params, x = {"w": normal(128, 4)}, normal(8, 128)
-    function = jax.jit(lambda x: model(params, x))
-    Path("model.jaxexport").write_bytes(jax.export.export(function)(x).serialize())
-    Path("model.mlir").write_text(function.lower(x).as_text())
-    return {"jax": jax, "model": model, "params": params, "x": x}
-
-
-def with_torch_model():
-    torch = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
-
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return x.relu() + 1
-
-    return {"torch": torch, "model": Model(), "x": torch.ones(2, 4)}
-
-
-def with_step_model():
-    text = "(float[4,8] cache, float[8] row) => (float[4,8] updated) { updated = Add(cache, row) }"
-    onnx.save(parse(text), "step.onnx")
-    return {"cache": normal(4, 8), "rows": normal(3, 8)}
-
-
-def with_fused_layer():
-    exec(blocks("patterns.md")[0][1], names := {})
-    model = parse(
-        "(float[2,8] x) => (float[2,16] y) { p = MatMul(x, w) s = Add(p, b) y = Relu(s) }",
-        w=normal(8, 16),
-        b=normal(16),
-    )
-    result = eaves.optimize(model, "onnx", patterns=[names["dense_relu"]])
-    assert result.report.patterns["dense_relu"].used
-    return {"result": result}
-
-
-GIVEN = {
-    "devices.md": with_step_model,
-    "jax.md": with_jax_model,
-    "layouts.md": with_image_model,
-    "patterns.md": with_fused_layer,
-    "pytorch.md": with_torch_model,
+NO_OPENING_RUN = {
+    "deploy.md": "It needs Docker.",
+    "extending.md": "Its Python is a part of the source.",
+    "hook.md": "It needs a repository, so hook/test_docs.py runs it.",
+    "performance.md": "It needs the zoo.",
+    "testing.md": "It opens with `make test`, which runs this file.",
 }
-"""Each writes the files that a page takes for granted, and gives its variables."""
+"""Every other page must open with a block that runs here."""
+
+NOT_RUN = {
+    r"^pip install": "The tests' own environment is the install.",
+    r"^make ": "It installs, or runs this file. The target must exist.",
+    r"\bzoo\b|benchmarks[./](?!extraction)|tests\.fuzz|eaves calibrate": "It needs the zoo, or takes minutes.",
+    r"^(docker|kubectl|debootstrap|export)\b|buildah": "It needs a container engine or a cluster.",
+    r"--host 0\.0\.0\.0|eaves worker": "It listens beyond loopback, or needs a broker.",
+    r"^eaves hook": "It needs a repository.",
+}
+"""Shell lines that are only checked: an `eaves` command must parse."""
 
 
-def run_line(line, url):
-    match [*dropwhile(lambda word: "=" in word, shlex.split(line.rpartition(" && ")[2], comments=True))]:
-        case ["eaves", command, *rest]:
-            result = CliRunner().invoke(app, [command, *rest, *["--help"] * (command in ONLY_PARSED)])
-            assert result.exit_code == 0, f"{line}\n{result.output}"
-        case ["make", target, *_]:
-            assert re.search(rf"(?m)^{target}:", (ROOT / "Makefile").read_text()), line
-        case ["curl", *_]:
-            need("curl"), need("zip")
-            script = f'curl() {{ command curl -sS --fail-with-body --noproxy "*" "$@"; }}; URL={url}; {line}'
-            run = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
-            assert run.returncode == 0, f"{line}\n{run.stdout}{run.stderr}"
+def blocks(page, kinds="sh|python"):
+    return re.findall(rf"(?ms)^```({kinds})\n(.*?)^```", PAGES[page].read_text())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in EXCERPTS])
-def test_the_examples_run(page, request, tmp_path, monkeypatch):
+def lines(block):
+    return [line for line in block.replace("\\\n", "").splitlines() if shlex.split(line, comments=True)]
+
+
+def is_run(line):
+    return not any(re.search(pattern, line) for pattern in NOT_RUN)
+
+
+class Reader:
+    """Follows a page in the current folder, and keeps what it prints. Servers get a free port on loopback."""
+
+    def __init__(self, servers):
+        self.servers, self.url, self.printed = servers, "", []
+        self.names = {"eaves": eaves, "np": np}
+
+    def follow(self, page):
+        for kind, block in blocks(page):
+            for step in lines(block) if kind == "sh" else [block]:
+                self.printed.append((self.shell if kind == "sh" else self.python)(ADDRESS.sub(self.url, step)))
+
+    def python(self, block):
+        """A block whose first line names a file is saved, and not run."""
+        saved = re.match(r"# (\w+\.py)\n", block)
+        Path(saved[1] if saved else "example.py").write_text(block)
+        with redirect_stdout(StringIO()) as printed:
+            if not saved:
+                exec(compile(block, "example.py", "exec"), self.names)
+        return printed.getvalue()
+
+    def shell(self, line):
+        words = re.sub(r"\$\(.*?\)", "", line)
+        match [*dropwhile(lambda word: "=" in word, shlex.split(words, comments=True))], is_run(line):
+            case ["eaves", *arguments], False:
+                return self.eaves(line, [*arguments, "--help"])
+            case ["make", target, *_], False:
+                assert re.search(rf"(?m)^{target}:", (ROOT / "Makefile").read_text()), line
+            case (["eaves", "serve", *_] | ["uvicorn", *_]) as command, True:
+                self.serve(command)
+            case ["eaves", *arguments], True:
+                return self.eaves(line, arguments)
+            case [program, *_], True:
+                return self.bash(program, line)
+        return ""
+
+    def eaves(self, line, arguments):
+        """In this process, which saves the imports."""
+        result = CliRunner().invoke(app, arguments)
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+        return result.stdout
+
+    def bash(self, program, line):
+        need(program)
+        script = f'curl() {{ command curl -sS --fail-with-body --noproxy "*" "$@"; }}; URL={self.url}; {line}'
+        run = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+        if run.returncode and line.startswith("hf download"):
+            pytest.skip(f"the model cannot be downloaded: {run.stderr[-300:]}")
+        assert run.returncode == 0, f"{line}\n{run.stdout}{run.stderr}"
+        return run.stdout
+
+    def serve(self, command):
+        log = Path("server.log")
+        with log.open("w") as file:
+            server = self.servers.enter_context(subprocess.Popen([*command, "--port", "0"], stdout=file, stderr=file))
+        self.servers.callback(server.terminate)
+        deadline = time.monotonic() + 300
+        while not (address := re.search(r"(http://127\.0\.0\.1:\d+)\s", log.read_text())):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        self.url = address[1]
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    subprocess.run([sys.executable, ROOT / "examples" / "sample_models.py"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"eaves": eaves, "np": np, "ids": IDS, **GIVEN.get(page, dict)()}
-    for kind, block in blocks(page):
-        for step in block.replace("\\\n", "").splitlines() if kind == "sh" else [block]:
-            posts = re.search(r"\bcurl\b|--server|Client\(", step)
-            url = str(request.getfixturevalue("client").base_url).rstrip("/") if posts else ""
-            step = ADDRESS.sub(url, step)
-            if GIVEN.get(page) is not with_image_model:
-                save_text_model(dynamic=re.search("input.shape|sample.inputs", step))
-            if kind == "sh":
-                run_line(step, url)
-            else:
-                Path("example.py").write_text(step)
-                exec(compile(step, "example.py", "exec"), names)
+    for name in ("examples", "benchmarks"):
+        Path(name).symlink_to(ROOT / name)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("EAVES_DATA_DIR", str(tmp_path / "data"))
+    for name in ("EAVES_WORKERS", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"):
+        monkeypatch.setenv(name, "1")
+    with ExitStack() as servers:
+        yield Reader(servers)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("extending.md", "tutorial.md")])
+def test_the_examples_run(page, reader, samples):
+    if page == "pytorch.md" and not os.environ.get("CI"):
+        pytest.importorskip("torch")
+    if not any("sample_models.py" in block for _, block in blocks(page)):
+        shutil.copytree(samples, ".", dirs_exist_ok=True)
+    reader.follow(page)
+
+
+def test_the_tutorial_gives_the_answers_that_it_shows(reader):
+    reader.follow("tutorial.md")
+    (_, similarities), (_, answer) = blocks("tutorial.md", "text|json")[-2:]
+    assert similarities in reader.printed
+    assert json.loads(reader.printed[-1]) == json.loads(answer)
+    assert any("Verified against" in text and "FALLBACK" not in text for text in reader.printed)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in NO_OPENING_RUN])
+def test_each_page_opens_with_a_task_and_a_block_that_runs(page):
+    opening = re.match(r"(?s)# [^\n]+\n\n(\w.{,900}?)\n```(sh|python)\n(.*?)```", PAGES[page].read_text())
+    assert opening and "\n#" not in opening[1] and "```" not in opening[1]
+    if opening[2] == "sh":
+        commands = [line for line in lines(opening[3]) if not line.startswith("pip install")]
+        assert commands and all(map(is_run, commands))
 
 
 def anchors(page):
@@ -147,16 +190,32 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_paths_exist(page):
+    """Those that start at one of the repository's folders or end in `.py`, and the modules that `python -m` runs."""
+    text = PAGES[page].read_text()
+    paths = re.findall(r"(?<![\w./:~-])(?:\.\./)?(\w+/[\w./*-]*)", text)
+    paths += [name.replace(".", "/") + ".py" for name in re.findall(r"python -m ([\w.]+)", text)]
+    ours = [path.rstrip(".") for path in paths if path.split("/")[0] in FOLDERS or path.endswith(".py")]
+    assert [path for path in ours if not any(ROOT.glob(path))] == []
+    saved = re.findall(r"(?m)^# (\w+\.py)$", text)
+    names = {path.name for folder in FOLDERS for path in (ROOT / folder).rglob("*.*")}
+    assert set(re.findall(r"`(\w+\.(?:py|cc|h))`", text)) - {*names, *saved} == set()
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[docs/(\S+)\]", PAGES["README.md"].read_text())
     assert set(listed) == PAGES.keys() - {"README.md"}
 
 
-def test_every_command_flag_and_option_is_described():
-    cli, python = PAGES["cli.md"].read_text(), PAGES["python.md"].read_text()
+def test_every_command_flag_option_and_setting_is_described():
     flags = [[*flag.opts, *flag.secondary_opts][-1] for flag in COMMANDS.commands["optimize"].params]
-    assert [name for name in COMMANDS.commands if f"`eaves {name}" not in cli] == []
-    assert [flag for flag in flags if flag.startswith("--") and f"`{flag}" not in cli] == []
-    assert [
-        name for name in (*eaves.Options.model_fields, *eaves.Report.model_fields) if f"`{name}`" not in python
-    ] == []
+    expected = {
+        "cli.md": [f"`eaves {name}" for name in COMMANDS.commands] + [f"`{flag}" for flag in flags if flag[0] == "-"],
+        "python.md": [f"`{name}`" for name in eaves.Options.model_fields],
+        "report.md": [f"`{name}`" for name in eaves.Report.model_fields],
+        "service.md": [f"`EAVES_{name.upper()}`" for name in Settings.model_fields],
+    }
+    for page, names in expected.items():
+        text = PAGES[page].read_text()
+        assert [name for name in names if name not in text] == [], page
