@@ -19,6 +19,7 @@ from egraph.rules import select_rules
 from egraph.search import Outcome
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.graph import Graph
+from tensor_ir.tied_weights import share_tied_weights
 
 if TYPE_CHECKING:
     import onnx
@@ -108,7 +109,7 @@ class Target(Dialect, ABC):
         )
 
     def read(self, source: Source, bindings: Bindings) -> Graph:
-        return source.read(bindings.shapes, bindings.constants, self)
+        return share_tied_weights(source.read(bindings.shapes, bindings.constants, self))
 
     @abstractmethod
     def costs(self) -> CostModel:

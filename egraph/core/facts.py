@@ -15,7 +15,7 @@ from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Pool
-from tensor_ir.ties import arrangements
+from tensor_ir.tied_weights import unfolded
 from tensor_ir.weights import Weight
 
 
@@ -46,12 +46,12 @@ class Facts:
 
     def is_tied(self, constant: Node) -> bool:
         """Whether a matmul reads this constant too, in any arrangement."""
-        return isinstance(constant.op, ConstantOp) and arrangements(constant.op.weight)[-1] in self._multiplied
+        return isinstance(constant.op, ConstantOp) and unfolded(constant.op.weight)[0] in self._multiplied
 
     @cached_property
     def _multiplied(self) -> set[Weight]:
         read = (x for x, users in self.users.items() if any(isinstance(user.op, Dot | Transpose) for user in users))
-        return {arrangements(x.op.weight)[-1] for x in read if isinstance(x.op, ConstantOp)}
+        return {unfolded(x.op.weight)[0] for x in read if isinstance(x.op, ConstantOp)}
 
     @cached_property
     def partly_used(self) -> set[Node]:

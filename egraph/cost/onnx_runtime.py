@@ -129,6 +129,8 @@ class OnnxRuntimeCosts:
                 yield from self._reshape(result, tensors[0], operands[0].symbolic)
             case Broadcast():
                 yield from self._broadcast(result, tensors[0], operands[0].fixed)
+            case Transpose() if operands[0].fixed and self.runs("Transpose", dtype):
+                yield _offer(STORED, stored, 0)  # Of a tied weight. ONNX Runtime does it as it loads the model.
             case Transpose(perm) if self.runs("Transpose", dtype):
                 order = [axis for axis in perm if operands[0].symbolic or tensors[0].shape[axis] != 1]
                 yield Offer(STORED, (STORED,), seconds := transpose_seconds(order, result.nbytes), moved)

@@ -22,7 +22,7 @@ from tensor_ir.ops.control import While
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.movement import Transpose
 from tensor_ir.ops.window import Conv, Sweep
-from tensor_ir.ties import keep_ties
+from tensor_ir.tied_weights import share_tied_weights
 from tensor_ir.types import INT64, TensorType
 
 CPU = load_profile("cpu")
@@ -196,7 +196,7 @@ def test_a_quotient_that_is_rounded_keeps_its_division(s):
 def test_a_tied_weight_is_copied_only_within_the_budget(s):
     table = s.w("2048 256")
     row = build.apply(Gather(0), table, s.x("1", INT64))
-    graph = keep_ties(s.graph([build.matmul(mul(row, s.w("256")), transpose(table, (1, 0)))]))
+    graph = share_tied_weights(s.graph([build.matmul(mul(row, s.w("256")), transpose(table, (1, 0)))]))
     tied = search(graph, select_rules(), Roofline(CPU), max_growth=0).graph
     assert weight_bytes(tied) <= table.tensor.nbytes + FREE_WEIGHT_BYTES
 

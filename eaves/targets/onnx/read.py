@@ -85,7 +85,7 @@ def _is_quantized(call: Call) -> bool:
 
 
 def _rearranges_tied_weight(call: Call) -> bool:
-    """Folding it would make a second weight, which the search would take for one that the file already holds."""
+    """Arithmetic on its result would fold into a second weight, which `share_tied_weights` cannot undo."""
     if call.label != "Transpose" or not isinstance(call[0].op, ConstantOp) or call[0].op.weight.small is not None:
         return False
     weight = call.node.inputs[0]

@@ -20,7 +20,6 @@ from egraph.search import Outcome
 from lowering.kernels.library import Library, find_library
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError, unknown_name
 from tensor_ir.graph import Graph
-from tensor_ir.ties import keep_ties
 from tensor_ir.types import TensorType
 
 _TOLERANCES = {"tf32": 1e-2, "bfloat16": 5e-2}
@@ -43,7 +42,7 @@ class _XlaTarget(Target):
         for name in self.options.donate:
             if name not in graph.input_types:
                 raise InvalidOptionError(f"donate: {unknown_name('input', name, graph.input_types)}")
-        return keep_ties(graph)
+        return graph
 
 
 class CpuTarget(_XlaTarget):

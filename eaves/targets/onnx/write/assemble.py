@@ -13,9 +13,10 @@ import onnx_ir as ir
 
 from eaves.targets.onnx.write.interface import Interface
 from eaves.targets.onnx.write.terms import Body, GraphScope, Kept, OnnxNode, Picked, Stored, Term
-from eaves.targets.onnx.write.tied import untied
 from tensor_ir.dims import static
 from tensor_ir.graph import Graph
+from tensor_ir.ops.movement import Reshape, Transpose
+from tensor_ir.tied_weights import tied_copies
 from tensor_ir.types import TupleType
 from tensor_ir.walk import post_order
 from tensor_ir.weights import Weight
@@ -97,10 +98,25 @@ def _attribute(proto: onnx.AttributeProto, graphs: Iterator[ir.Graph]) -> ir.Att
     return ir.serde.deserialize_attribute(proto)
 
 
+def _moved_on_load(scope: GraphScope, source: Weight, moves: Sequence[Transpose | Reshape]) -> Term:
+    """Runtimes fold these nodes as they load the model."""
+    term: Term = scope.weight(source)
+    for move in moves:
+        if isinstance(move, Transpose):
+            term = scope.call("Transpose", [term], move.infer(term.tensor), perm=move.perm)
+        else:
+            term = scope.call("Reshape", [term, scope.integers(static(move.shape))], move.infer(term.tensor))
+    return term
+
+
 class Assembly:
     def __init__(self, body: Body, graph: Graph, source: ir.Model) -> None:
         self._interface = Interface(graph, source.graph)
-        self._replaced = untied(post_order(body.outputs, lambda term: term.needs()))
+        stored = [term for term in post_order(body.outputs, lambda term: term.needs()) if isinstance(term, Stored)]
+        copies = tied_copies(term.weight for term in stored)
+        self._replaced: dict[Term, Term] = {
+            term: _moved_on_load(term.scope, *copies[term.weight]) for term in stored if term.weight in copies
+        }
         terms = post_order(body.outputs, self._needs)
         self._survivors = survivors([term for term in terms if isinstance(term, OnnxNode | Kept)], source)
         self._value_names = Names(value.name or "" for value in (*self._interface.inputs, *self._interface.outputs))

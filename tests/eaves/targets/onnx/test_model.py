@@ -83,7 +83,14 @@ def test_quantized_ops_keep_their_pairs_and_small_weights():
     assert [tensor.data_type for tensor in result.graph.initializer if tensor.dims] == [onnx.TensorProto.INT8]
 
 
-@pytest.mark.parametrize("head", ["t = Transpose(table)  y = MatMul(n, t)", "y = Gemm<transB=1>(n, table)"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "t = Transpose(table)  y = MatMul(n, t)",
+        "y = Gemm<transB=1>(n, table)",
+        "t = Transpose(table)  u = Neg(t)  y = MatMul(n, u)",
+    ],
+)
 def test_a_tied_weight_is_stored_once(head):
     text = f"(int64[N] ids) => (float[N,600] y) {{ e = Gather(table, ids)  n = Mul(e, gain)  {head} }}"
     original = model(text, table=(600, 32), gain=(32,))
