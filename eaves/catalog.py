@@ -25,6 +25,8 @@ class TargetInfo(Record):
     """The built-in device profile that it is costed with."""
     formats: list[str]
     """The suffixes that its result can be saved under."""
+    needs_shapes: bool
+    """Whether each dynamic dim must be fixed or named."""
 
 
 def rules() -> list[RuleInfo]:
@@ -45,6 +47,7 @@ def targets() -> list[TargetInfo]:
             description=spec.description or described[name],
             profile=spec.profile,
             formats=list(spec.suffixes),
+            needs_shapes=spec.needs_shapes,
         )
         for name, spec in TARGETS.items()
     ]

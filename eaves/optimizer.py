@@ -12,6 +12,7 @@ from eaves.options import Options
 from eaves.patterns.definition import Setting
 from eaves.patterns.job import JobPatterns
 from eaves.stages import Progress, Stages
+from eaves.targets import TARGETS
 from eaves.targets.base import Artifact, open_target
 from eaves.verify.samples import given_sizes
 from egraph.core.rule import Rule
@@ -28,7 +29,7 @@ class Optimizer:
         self.path = Path(model) if isinstance(model, str | PathLike) else None
         with self.stages.timed("read"):
             self.source = with_layouts(open_source(model, trust=trust), options)
-            self.bindings = bind_inputs(self.source.inputs, options, self.target.needs_shapes)
+            self.bindings = bind_inputs(self.source.inputs, options, TARGETS[options.target].needs_shapes)
             self.graph = self.target.read(self.source, self.bindings)
         try:
             self.sizes = given_sizes(self.graph, self.bindings.samples)

@@ -31,10 +31,8 @@ class OversizedRunError(CannotRunError):
 
 
 class Dialect:
-    """What a target can take from a reader. By default that is the IR's own ops, at shapes that the user settled."""
+    """What a target can take from a reader. By default that is the IR's own ops."""
 
-    needs_shapes = True
-    """Whether each dynamic dim must be fixed or named."""
     runs_stablehlo = False
     """Whether a StableHLO op may pass through. Otherwise it is decomposed, even into slower ops."""
 

@@ -16,6 +16,8 @@ class TargetSpec:
     """The built-in device profile that it is priced with."""
     options: tuple[str, ...] = ()
     """Those of `TARGET_OPTIONS` that it takes."""
+    needs_shapes: bool = True
+    """Whether each dynamic dim must be fixed or named."""
     max_growth: float = 0.1
     platform: str = "cpu"
     """The kind of machine that its jobs go to."""
@@ -54,6 +56,7 @@ TARGETS: dict[str, TargetSpec] = {
         "eaves.targets.onnx.target:OnnxTarget",
         (".onnx",),
         "Portable ONNX, costed for ONNX Runtime",
+        needs_shapes=False,
         max_growth=0.04,
         mark=".optimized",
         data_suffix=".data",

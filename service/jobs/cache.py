@@ -10,6 +10,7 @@ from typing import Any
 
 import eaves
 import egraph
+from eaves.targets import DEFAULT_TARGET, TARGETS
 from eaves.tuning.store import profile_path
 from service.jobs.folder import ARRAY_OPTIONS, Order, arrays_name
 from service.settings import Settings
@@ -20,7 +21,8 @@ _LIBRARIES = ("egglog", "highspy", "jax", "jaxlib", "numpy", "onnx", "onnx-ir", 
 def setup_digest(options: Mapping[str, Any], settings: Settings) -> str:
     """Of what decides the result on this machine, besides the request."""
     files = list(settings.patterns) if options.get("patterns") else []
-    if options.get("target", "cpu") == "cpu" and (calibrated := profile_path()).exists():
+    spec = TARGETS.get(str(options.get("target", DEFAULT_TARGET)))
+    if spec and spec.profile == "cpu" and (calibrated := profile_path()).exists():
         files.append(calibrated)
     return _digest([_installation(), *map(_file_digest, files)])
 

@@ -16,7 +16,6 @@ ARRAY_OPTIONS = ("sample_inputs", "constants")
 """The options that may come as .npz files."""
 
 BUNDLE = "model.eaves"
-ONNX = "model.onnx"
 REPORT = "report.json"
 REPORT_PAGE = "report.html"
 STABLEHLO = "model.mlirbc"

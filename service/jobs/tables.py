@@ -24,11 +24,11 @@ def birth_of(run_id: str) -> int:
     return int(run_id[:10], 16)
 
 
-class Table(DeclarativeBase):
+class StoredRow(DeclarativeBase):
     pass
 
 
-class RunRow(Table):
+class RunRow(StoredRow):
     """A piece of work and its files. Identical jobs share one, and it goes when the last of them does."""
 
     __tablename__ = "runs"
@@ -59,7 +59,7 @@ class RunRow(Table):
         return Problem.model_validate_json(self.error) if self.error else None
 
 
-class JobRow(Table):
+class JobRow(StoredRow):
     """One accepted request."""
 
     __tablename__ = "jobs"

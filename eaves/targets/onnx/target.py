@@ -25,7 +25,6 @@ from tensor_ir.graph import Graph, Node
 class OnnxTarget(Target):
     families = frozenset({"portable"})
     build_stage = "write"
-    needs_shapes = False
 
     def convert(self, call: Call) -> Sequence[Node | None]:
         return convert_or_pass(call)

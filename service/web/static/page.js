@@ -9,10 +9,11 @@ import { showResult } from "./result.js";
 const SIZES = [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "bytes"]];
 
 let model = null;
+let targets = [];
 
 async function start() {
   clearOutcome();
-  const targets = await api.targets();
+  targets = await api.targets();
   byId("access").hidden = true;
   byId("order").hidden = false;
   byId("target").replaceChildren(
@@ -127,7 +128,7 @@ byId("model").addEventListener("change", ({ target }) => {
 });
 byId("target").addEventListener("change", () => {
   describeTarget();
-  offerDims(byId("target").value !== "onnx");
+  offerDims(targets[byId("target").selectedIndex].needs_shapes);
 });
 byId("samples").addEventListener("change", forgetDims);
 for (const type of ["dragover", "dragleave", "drop"]) {

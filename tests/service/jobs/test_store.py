@@ -13,7 +13,7 @@ from alembic.migration import MigrationContext
 from eaves import InvalidOptionError
 from service.jobs.backend import Backend
 from service.jobs.retention import sweep
-from service.jobs.tables import Table, new_run_id
+from service.jobs.tables import StoredRow, new_run_id
 from service.problems import Problem, ProblemError
 from service.settings import Settings
 from tests.service.helpers import finished, problem
@@ -65,7 +65,7 @@ def test_version_2_of_the_store_opens(serve, stand_in, tmp_path):
 
 def test_the_migrations_make_the_tables_that_the_code_uses(backend_with):
     with backend_with().database.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), StoredRow.metadata) == []
 
 
 def test_a_newer_store_is_refused(backend_with):
