@@ -11,20 +11,24 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import textwrap
 import time
 from contextlib import ExitStack, redirect_stdout
+from functools import cache
 from io import StringIO
 from itertools import dropwhile
 from pathlib import Path
 
-import numpy as np
+import onnx
 import pytest
 import typer.main
 from typer.testing import CliRunner
 
 import eaves
+from lowering.kernels.ffi import kernels_are_loaded
 from service.cli.main import app
 from service.settings import Settings
+from tests.eaves.models import normal, parse
 from tests.programs import need
 
 ROOT = Path(__file__).parents[2]
@@ -66,11 +70,10 @@ def is_run(line):
 
 
 class Reader:
-    """Follows a page in the current folder, and keeps what it prints. Servers get a free port on loopback."""
+    """Follows a page in the current folder, and keeps what it prints."""
 
-    def __init__(self, servers):
-        self.servers, self.url, self.printed = servers, "", []
-        self.names = {"eaves": eaves, "np": np}
+    def __init__(self, serve):
+        self.serve, self.url, self.printed, self.names = serve, "", [], {}
 
     def follow(self, page):
         for kind, block in blocks(page):
@@ -94,7 +97,7 @@ class Reader:
             case ["make", target, *_], False:
                 assert re.search(rf"(?m)^{target}:", (ROOT / "Makefile").read_text()), line
             case (["eaves", "serve", *_] | ["uvicorn", *_]) as command, True:
-                self.serve(command)
+                self.url = self.serve(*command)
             case ["eaves", *arguments], True:
                 return self.eaves(line, arguments)
             case [program, *_], True:
@@ -116,46 +119,74 @@ class Reader:
         assert run.returncode == 0, f"{line}\n{run.stdout}{run.stderr}"
         return run.stdout
 
-    def serve(self, command):
-        log = Path("server.log")
+
+def installed(**variables):
+    """The environment of a reader who has installed this checkout."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    return {"PATH": path, "PYTHONPATH": str(ROOT), **variables}
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """Starts a command on a free port of loopback, and gives its URL. Pages share a server, as each takes seconds."""
+
+    @cache
+    def start(*command):
+        log = tmp_path_factory.mktemp("server") / "log"
+        env = os.environ | installed(EAVES_DATA_DIR=str(log.parent), EAVES_WORKERS="1")
         with log.open("w") as file:
-            server = self.servers.enter_context(subprocess.Popen([*command, "--port", "0"], stdout=file, stderr=file))
-        self.servers.callback(server.terminate)
+            server = subprocess.Popen([*command, "--port", "0"], stdout=file, stderr=file, env=env)
+        servers.enter_context(server)
+        servers.callback(server.terminate)
         deadline = time.monotonic() + 300
         while not (address := re.search(r"(http://127\.0\.0\.1:\d+)\s", log.read_text())):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        self.url = address[1]
+        return address[1]
+
+    with ExitStack() as servers:
+        yield start
 
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
+    """With a one-layer model.onnx, as a dozen pages optimize it. The README makes the real one for itself."""
     folder = tmp_path_factory.mktemp("samples")
     subprocess.run([sys.executable, ROOT / "examples" / "sample_models.py"], cwd=folder, check=True)
+    text = "(float[1,3,128,128] image) => (float[1,4,8,8] features) { features = Conv<strides = [16, 16]>(image, w) }"
+    onnx.save(parse(text, w=normal(4, 3, 3, 3)), folder / "model.onnx")
     return folder
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch):
+def reader(serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("examples", "benchmarks"):
         Path(name).symlink_to(ROOT / name)
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("EAVES_DATA_DIR", str(tmp_path / "data"))
-    for name in ("EAVES_WORKERS", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"):
-        monkeypatch.setenv(name, "1")
-    with ExitStack() as servers:
-        yield Reader(servers)
+    for name, value in installed(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1").items():
+        monkeypatch.setenv(name, value)
+    return Reader(serve)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("extending.md", "tutorial.md")])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("architecture.md", "extending.md", "tutorial.md")])
 def test_the_examples_run(page, reader, samples):
     if page == "pytorch.md" and not os.environ.get("CI"):
         pytest.importorskip("torch")
     if not any("sample_models.py" in block for _, block in blocks(page)):
         shutil.copytree(samples, ".", dirs_exist_ok=True)
     reader.follow(page)
+
+
+def test_the_architecture_page_shows_the_real_graphs_and_rules(reader, samples):
+    if not kernels_are_loaded():
+        pytest.skip("the page shows the CPU kernels")
+    shutil.copy(samples / "dense.onnx", ".")
+    reader.follow("architecture.md")
+    for _, listing in blocks("architecture.md", "text"):
+        assert textwrap.indent(listing, "  ") in reader.printed[-1]
+    egraphs = [json.loads(path.read_text()) for path in Path("stages").glob("egraph.*.json")]
+    fired = {node["rule"] for egraph in egraphs for node in egraph["nodes"].values()} - {""}
+    assert set(re.findall("<i>(.*?)</i>", (ROOT / "docs/images/egraph.dot").read_text())) == fired
 
 
 def test_the_tutorial_gives_the_answers_that_it_shows(reader):
