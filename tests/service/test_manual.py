@@ -52,6 +52,7 @@ NOT_RUN = {
     r"\bzoo\b|benchmarks[./](?!extraction)|tests\.fuzz|eaves calibrate": "It needs the zoo, or takes minutes.",
     r"^(docker|kubectl|debootstrap|export)\b|buildah": "It needs a container engine or a cluster.",
     r"--host 0\.0\.0\.0|eaves worker": "It listens beyond loopback, or needs a broker.",
+    r"^eaves bench minilm": "It would double the tutorial's time. Other pages run `eaves bench`.",
     r"^eaves hook": "It needs a repository.",
 }
 """Shell lines that are only checked: an `eaves` command must parse."""
@@ -168,7 +169,9 @@ def reader(serve, tmp_path, monkeypatch):
     return Reader(serve)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("architecture.md", "extending.md", "tutorial.md")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in ("architecture.md", "extending.md", "tutorial.md")]
+)
 def test_the_examples_run(page, reader, samples):
     if page == "pytorch.md" and not os.environ.get("CI"):
         pytest.importorskip("torch")
