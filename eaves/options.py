@@ -98,6 +98,8 @@ class Options(BaseModel):
     """The most threads that a `cpu` program's kernels use. By default, one for each core."""
     verify: bool = True
     """Whether to check the result against the original model."""
+    strict: bool = False
+    """Fail with `VerificationError` where the result would be unchecked, or a fallback."""
     tolerance: float | None = Field(None, ge=0)
     """The largest error allowed in a float output, as a share of its largest value. By default it goes by type."""
     effort: Literal["fast", "default", "measured"] = "default"
@@ -138,6 +140,8 @@ class Options(BaseModel):
                 raise InvalidOptionError(
                     f"{name} applies to target {takers}: leave it out for target {options.target!r}"
                 )
+        if options.strict and not options.verify:
+            raise InvalidOptionError("strict asks for a verified result: leave out either strict or verify=False")
         return options
 
 

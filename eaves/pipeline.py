@@ -96,7 +96,10 @@ class Job(Optimizer):
         if 0 < len(exact) < len(rules):
             attempts.append(self._attempt("exact rules only", exact))
         with self.stages.timed("verify", announced="reference"):
-            return self.verifier.choose(attempts, self._attempt("no rules", []), fall_back)
+            verdict = self.verifier.choose(attempts, self._attempt("no rules", []), fall_back)
+        if self.options.strict:
+            verdict.require_passed()
+        return verdict
 
     def _attempt(self, description: str, rules: Sequence[Rule]) -> Attempt:
         def build() -> Artifact:

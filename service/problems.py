@@ -27,7 +27,7 @@ _TITLES = {
     "unsupported-model": "The target cannot run this model",
     "invalid-option": "An option is not valid",
     "invalid-input": "The arrays do not fit the model",
-    "verification-failed": "The result differs from the model",
+    "verification-failed": "The result failed verification",
     "time-limit": "The job takes too long",
     "memory-limit": "The job takes too much memory",
     "refused": "The job is refused",

@@ -38,7 +38,7 @@ class InvalidInputError(EavesError):
 
 
 class VerificationError(EavesError):
-    """The result differs from the original model."""
+    """The result differs from the original model or, under `strict`, is unchecked or a fallback."""
 
 
 class TypeRuleError(Exception):

@@ -38,6 +38,18 @@ class Verdict:
     fallback: str | None = None
     warnings: list[str] = field(default_factory=list)
 
+    def require_passed(self) -> None:
+        if self.fallback:
+            raise VerificationError(
+                f"strict allows no fallback, and Eaves {self.fallback}. This is a bug in Eaves, please report it. "
+                "Without strict you get a verified result that uses fewer rules"
+            )
+        if self.verification.status != "passed":
+            raise VerificationError(
+                f"strict allows no unchecked result: {self.verification.reason}. "
+                "Without strict you get the result with a warning"
+            )
+
 
 @dataclass(frozen=True)
 class _Reference:

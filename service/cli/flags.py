@@ -14,8 +14,9 @@ from service.layouts import parse_layouts
 from service.shapes import parse_shapes
 
 
-def _flag(text: str, metavar: str | None = None, **settings: Any) -> Any:
-    return typer.Option(help=text, metavar=metavar, show_default=False, rich_help_panel="What to build", **settings)
+def _flag(text: str, metavar: str | None = None, *names: str, **settings: Any) -> Any:
+    panel = "What to build"
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False, rich_help_panel=panel, **settings)
 
 
 def _npz(text: str) -> Any:
@@ -43,6 +44,7 @@ def _options(
     donate: Annotated[list[str] | None, _flag("An input whose memory an output may reuse. Repeatable.", "NAME")] = None,
     threads: Annotated[int | None, _flag("The most threads that a cpu program's kernels use.", "N")] = None,
     verify: Annotated[bool, _flag("Check the result against the original. On by default.", "")] = True,
+    strict: Annotated[bool, _flag("Fail if the result would be unchecked, or a fallback.", "", "--strict")] = False,
     tolerance: Annotated[
         float | None, _flag("The error allowed, as a share of an output's largest value.", "SHARE")
     ] = None,
@@ -70,6 +72,7 @@ def _options(
         "donate": donate or None,
         "threads": threads,
         "verify": verify,
+        "strict": strict or None,
         "tolerance": tolerance,
         "effort": effort,
         "skip_rules": [name.strip() for names in skip_rules or [] for name in names.split(",")],

@@ -1,6 +1,7 @@
 """What became of each model, and that as Markdown and as JUnit XML. File names and messages stay text in both."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -30,6 +31,15 @@ class ModelOutcome:
     def exit_code(self) -> int:
         return BAD_INPUT if self.refused else CHECK_FAILED if self.problems else 0
 
+    @property
+    def verdict(self) -> str:
+        """Only a model that was compared with its original has passed."""
+        if self.problems:
+            return "failed"
+        if self.record is None:
+            return "removed"
+        return {"passed": "passed", "skipped": "not verified"}.get(self.record.verification, "unchecked")
+
 
 def up_to_date(outcomes: list[ModelOutcome]) -> str | None:
     count = sum(outcome.state == "up to date" for outcome in outcomes)
@@ -38,12 +48,16 @@ def up_to_date(outcomes: list[ModelOutcome]) -> str | None:
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _VERIFIED = {"passed": "yes", "unchecked": "**unchecked**", "skipped": "**switched off**"}
+_UNVERIFIED = ("unchecked", "not verified")
+_VERDICTS = ("passed", *_UNVERIFIED, "removed")
 
 
 def markdown(outcomes: Sequence[ModelOutcome], warnings: Sequence[str]) -> bytes:
-    failed = sum(bool(outcome.problems) for outcome in outcomes)
-    verdict = f"{failed} of {len(outcomes)} failed" if failed else f"{len(outcomes)} passed"
-    lines = [f"## Eaves: {verdict}", ""]
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    parts = [f"{counts[name]} {name}" for name in (_UNVERIFIED if counts["failed"] else _VERDICTS) if counts[name]]
+    if counts["failed"]:
+        parts.insert(0, f"{counts['failed']} of {len(outcomes)} failed")
+    lines = [f"## Eaves: {', '.join(parts) or '0 passed'}", ""]
     if outcomes:
         headers = "Model", "Output", "State", "Predicted speed-up", *(each.label.capitalize() for each in FIGURES)
         rows = [[*headers, "Verified"], [*["---"] * 3, *["--:"] * (len(headers) - 3), "---"], *map(_row, outcomes)]
@@ -93,13 +107,16 @@ def junit(outcomes: Sequence[ModelOutcome]) -> bytes:
     failures = sum(bool(outcome.problems) for outcome in outcomes) - errors
     counts = {"name": "eaves", "tests": str(len(outcomes)), "failures": str(failures), "errors": str(errors)}
     root = Element("testsuites", counts)
-    suite = SubElement(root, "testsuite", counts)
+    skipped = sum(outcome.verdict in _UNVERIFIED for outcome in outcomes)
+    suite = SubElement(root, "testsuite", counts, skipped=str(skipped))
     for outcome in outcomes:
         source = _printable(outcome.source)
         case = SubElement(suite, "testcase", classname=source, name=_printable(outcome.output), file=source)
         if outcome.problems:
             message = "; ".join(map(_printable, outcome.problems))
             SubElement(case, "error" if outcome.refused else "failure", message=message).text = message
+        elif outcome.verdict in _UNVERIFIED:
+            SubElement(case, "skipped", message=f"the output is {outcome.verdict}")
         SubElement(case, "system-out").text = "\n".join(map(_printable, [outcome.state, *outcome.warnings]))
     indent(root)
     return bytes(tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"

@@ -16,6 +16,11 @@ from service.jobs.folder import ARRAY_OPTIONS, Order, arrays_name
 from service.settings import Settings
 
 _LIBRARIES = ("egglog", "highspy", "jax", "jaxlib", "numpy", "onnx", "onnx-ir", "onnxruntime")
+_ALWAYS_IN_KEY = frozenset(
+    """target input_shapes sample_inputs constants layouts numerics precision donate threads verify tolerance effort
+    skip_rules patterns profile max_growth""".split()  # noqa: SIM905
+)
+"""Any other option is in a key only when it is not at its default, so that adding one keeps stored keys valid."""
 
 
 def setup_digest(options: Mapping[str, Any], settings: Settings) -> str:
@@ -31,7 +36,12 @@ def cache_key(owner: str, order: Order, folder: Path) -> str:
     """The owner is part of it, since even a quick answer would tell one token what another has posted."""
     files = {"model": folder / order.model} | {name: folder / arrays_name(name) for name in ARRAY_OPTIONS}
     contents = {name: _file_digest(path) for name, path in files.items() if path.exists()}
-    options = dict(plain_options(order.options)) | {"patterns": order.options.get("patterns", [])}
+    options = {
+        name: value
+        for name, value in plain_options(order.options)
+        if name in _ALWAYS_IN_KEY or value != eaves.Options.model_fields[name].default
+    }
+    options["patterns"] = order.options.get("patterns", [])
     return _digest([owner, contents, options, order.setup])
 
 

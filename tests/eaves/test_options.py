@@ -18,6 +18,7 @@ PAIR = parse("(float[batch,seq] a, float[batch,seq] b) => (float[batch,seq] y) {
         ({"numerics": "fast"}, "numerics.*'exact'"),
         ({"tolerance": -1}, "tolerance"),
         ({"tolerance": float("nan")}, "tolerance"),
+        ({"strict": True, "verify": False}, "either strict or verify=False"),
         ({"max_growth": "lots"}, "max_growth"),
         ({"input_shapes": {"x": (-1, 64)}}, "a name such as 'batch'"),
         ({"input_shapes": {"x": (2.5, 64)}}, "a dim is a size"),

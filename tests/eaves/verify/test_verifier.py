@@ -9,7 +9,7 @@ from eaves.frontends.source import CannotRunError
 from eaves.pipeline import Job
 from egraph.core.rule import Family
 from tensor_ir import build
-from tests.eaves.models import assert_matches, layer, normal, parse, reference
+from tests.eaves.models import assert_matches, layer, normal, parse, reference, too_large
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "onnx"])
 CUSTOM = "(float[n,3] x) => (float[n,3] y) { t = Tanh(x) \n c = custom.Mystery(t) \n y = Relu(c) }"
@@ -148,10 +148,7 @@ def test_a_flipped_decision_must_not_repeat_on_other_inputs(lasting, monkeypatch
 @TARGETS
 @pytest.mark.parametrize("shape", ["10000,1000,1000", "1,1,1"])
 def test_a_model_too_large_to_run_is_left_unchecked(target, shape):
-    model = parse(f"""(float[{shape}] x) => (float[a,b,c] y) <int64[3] huge = {{10000, 1000, 1000}}> {{
-        y = Expand(x, huge)
-    }}""")
-    assert "nothing was compared" in eaves.optimize(model, target).report.verification.reason
+    assert "nothing was compared" in eaves.optimize(too_large(shape), target).report.verification.reason
 
 
 def test_a_reason_holds_no_path(tmp_path):
@@ -187,3 +184,12 @@ def test_a_rounding_that_flips_on_the_samples_of_a_quantized_model_is_no_fallbac
     assert (tied.fallback, tied.verification.status) == (None, "passed")
     assert "on the sample inputs, output 'y' is off by 1" in tied.warnings[0]
     assert result(replace(nudge_tanh, build=lambda x: build.add(x, 1e-3))).fallback
+
+
+@TARGETS
+def test_strict_fails_on_an_unchecked_result_and_on_a_fallback(target):
+    assert eaves.optimize(layer(), target, strict=True).report.verification.status == "passed"
+    with pytest.raises(eaves.VerificationError, match="strict allows no unchecked result: nothing was compared"):
+        eaves.optimize(too_large(), target, strict=True)
+    with pytest.raises(eaves.VerificationError, match=r"strict allows no fallback.*rule 'drop-tanh'"):
+        run_with(drop_tanh, layer(), target, strict=True)

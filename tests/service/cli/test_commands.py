@@ -14,6 +14,7 @@ from eaves.frontends.onnx_runtime import Session
 from eaves.targets import TARGETS
 from eaves.units import scaled
 from service.cli.main import app
+from tests.eaves.models import too_large
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +57,8 @@ def test_every_option_has_a_flag(monkeypatch):
         raise eaves.VerificationError("differs")
 
     monkeypatch.setattr(eaves, "optimize", optimize)
-    flags = "--target cpu --input-shape x:1 --sample-inputs in.npz --constants in.npz --numerics exact --no-verify"
-    flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py"
+    flags = "--target cpu --input-shape x:1 --sample-inputs in.npz --constants in.npz --numerics exact --verify"
+    flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py --strict"
     assert "differs" in cli(
         f"optimize m.onnx {flags} --tolerance 1 --skip-rules a,b --skip-rules c --profile cpu --max-growth 0", 1
     )
@@ -71,6 +72,12 @@ def test_a_fallback_and_an_unchecked_result_are_said_plainly(monkeypatch):
     shown = cli("optimize m.onnx out.onnx")
     assert all(word in shown for word in ("FALLBACK", "why", "UNCHECKED", "doubt"))
     assert "Verified" not in shown
+
+
+def test_strict_exits_with_1_and_writes_nothing():
+    onnx.save(too_large(), "large.onnx")
+    assert "strict allows no unchecked result" in cli("optimize large.onnx out.onnx --strict", 1)
+    assert not Path("out.onnx").exists()
 
 
 def test_bench():

@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import eaves
+from tests.eaves.models import too_large
 
 FIXTURE = Path(__file__).parents[2] / "data" / "hook"
 
@@ -215,3 +216,16 @@ def test_the_summary_and_junit_keep_names_as_text(repo, tmp_path):
     assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["3", "1", "1"]
     assert "over its budget of 2 kB" in suite.find("testcase[@file='models/a.onnx']/failure").get("message")
     assert "would overwrite" in repo.hook("run", "--check", "--summary", "models/a.onnx", code=2)
+
+
+def test_an_unchecked_model_has_not_passed_and_fails_when_strict(repo, tmp_path):
+    repo.write("models/large.onnx", too_large().SerializeToString())
+    summary, junit = tmp_path / "summary.md", tmp_path / "junit.xml"
+    for words in (["run"], ["run", "--check"]):
+        repo.hook(*words, "--summary", summary, "--junit", junit)
+        assert summary.read_text().startswith("## Eaves: 1 passed, 1 unchecked\n")
+        assert [case.get("file") for case in ElementTree.parse(junit).findall(".//skipped/..")] == ["models/large.onnx"]
+    repo.configure("strict = true")
+    assert "strict allows no unchecked result" in repo.hook("run", "--summary", summary, code=1)
+    assert summary.read_text().startswith("## Eaves: 1 of 2 failed\n")
+    repo.hook("run", "--check", code=1)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from service.jobs import cache
+from service.jobs.folder import Order
 from tests.service.helpers import finished, problem, stand_in_of, start, stored_files
 
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -19,6 +20,8 @@ def test_the_key_is_the_content_the_options_the_profile_and_the_versions(serve, 
     assert is_cached(client, files={"model": ("other name.onnx", "model")}, data={"verify": "true", "target": "cpu"})
     assert not is_cached(client, content="Model")
     assert not is_cached(client, "/optimize?numerics=exact", content="model")
+    assert is_cached(client, "/optimize?strict=false", content="model")
+    assert not is_cached(client, "/optimize?strict=true", content="model")
     for arrays in ({"constants": "a"}, {"constants": "b"}, {"sample_inputs": "a"}):
         assert not is_cached(client, files={"model": "model", **arrays})
     (tmp_path / "calibrated.toml").write_text("launch_seconds = 1")
@@ -27,6 +30,11 @@ def test_the_key_is_the_content_the_options_the_profile_and_the_versions(serve, 
     monkeypatch.setattr(cache, "_installation", lambda: ["newer"])
     assert not is_cached(client, content="model")
     assert is_cached(client, content="model")
+
+
+def test_a_new_option_leaves_the_stored_keys_as_they_are(tmp_path):
+    key = cache.cache_key("owner", Order("model", {"target": "onnx"}, "setup"), tmp_path)
+    assert key == "175861039bc11797bf09aa9920311b301b19f213c2c0d6c481801e4e0790f1e5"
 
 
 def test_a_result_from_a_worker_with_another_setup_is_not_reused(serve, monkeypatch):

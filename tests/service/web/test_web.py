@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import eaves
-from tests.eaves.models import assert_matches, layer, normal, parse, reference
+from tests.eaves.models import assert_matches, layer, normal, parse, reference, too_large
 from tests.eaves.reporting.subjects import HOSTILE, hostile_model
 
 _DROP = """files => {
@@ -137,6 +137,14 @@ def test_mistakes_are_explained(page, client):
         page.get_by_label("Options as JSON").fill(options)
         press(page, "Optimize")
         assert words in shown(page, "#problem")
+
+
+def test_strict_turns_an_unchecked_result_into_a_failure(page, client):
+    visit(page, client)
+    page.get_by_text("More options").click()
+    page.get_by_label("Strict").check()
+    optimize(page, too_large(), "onnx")
+    assert "strict allows no unchecked result" in shown(page, "#problem")
 
 
 def test_the_page_serves_only_its_own_files(client):
