@@ -122,6 +122,8 @@ class RemoteResult:
                 with TemporaryDirectory(dir=path.parent, prefix=".eaves-") as folder:
                     export_stablehlo(self.save(Path(folder, "model.eaves"))[0], path)
             elif "model.onnx.data" in self._artifacts:
+                from eaves.frontends.onnx.load import with_data_in
+
                 data = path.with_name(f"{path.name}.data")
                 model = with_data_in(data.name, b"".join(self._chunks("model.onnx")))
                 with replacing(path) as model_file, replacing(data) as data_file:
@@ -210,20 +212,6 @@ def packed(model: Path, options: Mapping[str, Any]) -> Iterator[tuple[Form, set[
                     write_arrays(files[name], {key: np.asarray(value) for key, value in arrays.items()})
         form: Form = {name: (path.name, stack.enter_context(path.open("rb"))) for name, path in files.items()}
         yield form | {"options": ("options.json", json.dumps(options, default=_plain).encode())}, data_files
-
-
-def with_data_in(location: str, model: bytes) -> bytes:
-    """An ONNX model whose one external data file has a new name."""
-    import onnx
-
-    from eaves.frontends.onnx.structure import bodies
-
-    proto = onnx.ModelProto.FromString(model)
-    for body in bodies(proto):
-        for entry in (entry for tensor in getattr(body, "initializer", ()) for entry in tensor.external_data):
-            if entry.key == "location":
-                entry.value = location
-    return bytes(proto.SerializeToString())
 
 
 def _data_files(model: Path) -> set[Path]:

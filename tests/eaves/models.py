@@ -31,7 +31,9 @@ def layer(batch="2"):
 
 def too_large(shape="1,1,1"):
     """Its output is over the limit for a run, so it stays unchecked."""
-    return parse(f"(float[{shape}] x) => (float[a,b,c] y) {{ y = Expand(x, huge) }}", huge=np.array([10**4, 1000, 1000]))
+    return parse(
+        f"(float[{shape}] x) => (float[a,b,c] y) {{ y = Expand(x, huge) }}", huge=np.array([10**4, 1000, 1000])
+    )
 
 
 def reference(model, inputs):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 import eaves
@@ -135,3 +136,25 @@ def test_onnx_to_onnx_needs_no_jax(tmp_path):
     (tmp_path / "in.onnx").write_bytes(layer().SerializeToString())
     command = [sys.executable, "-c", script, tmp_path / "in.onnx", tmp_path / "out.onnx"]
     assert subprocess.check_output(command, cwd=Path(eaves.__file__).parents[1], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(
+    ("target", "name", "options"),
+    [
+        ("onnx", "out.onnx", {}),
+        ("onnx", "out.onnx", {"skip_rules": sorted({rule.family for rule in eaves.rules()})}),
+        ("cpu", "out.eaves", {}),
+        ("gpu:a100", "out.mlirbc", {"input_shapes": {"x": ("n", 64)}}),
+    ],
+)
+def test_what_is_saved_is_what_was_verified(target, name, options, external, tmp_path):
+    source = model = layer("n" if "input_shapes" in options else "2")
+    if external:
+        onnx.save(model, source := tmp_path / "in.onnx", save_as_external_data=True, location="in.data")
+    result = eaves.optimize(source, target, **options)
+    verified = result.save(tmp_path / name)[0].read_bytes()
+    model.graph.initializer[0].raw_data = bytes(64 * 32 * 4)
+    (tmp_path / "in.data").write_bytes(bytes(64 * 32 * 4))
+    assert result.save(tmp_path / name)[0].read_bytes() == verified
+    assert target != "onnx" or result.to_onnx().SerializeToString() == verified

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import eaves
-from eaves.client import with_data_in
+from eaves.frontends.onnx.load import with_data_in
 from eaves.frontends.onnx_runtime import Session
 from tests.service.helpers import stand_in_of, start
 

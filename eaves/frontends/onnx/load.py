@@ -76,6 +76,15 @@ def external_locations(path: Path) -> set[str]:
     return {entry.value for entry in entries if isinstance(entry.value, str)}
 
 
+def with_data_in(location: str, model: bytes) -> bytes:
+    """A serialized model whose one external data file has a new name."""
+    proto = onnx.ModelProto.FromString(model)
+    for entry in (entry for tensor in tensor_protos(proto) for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = location
+    return bytes(proto.SerializeToString())
+
+
 def _read(path: Path, label: str) -> bytes:
     try:
         if not path.is_file():

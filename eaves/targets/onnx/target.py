@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx
 import onnx_ir as ir
@@ -15,7 +14,7 @@ from eaves.frontends.source import Run, Source
 from eaves.report import Report
 from eaves.targets.base import Artifact, Target
 from eaves.targets.onnx.read import convert_or_pass, require_writable
-from eaves.targets.onnx.write.model import as_given, save_onnx, write_onnx
+from eaves.targets.onnx.write.model import SerializedModel, as_given, write_onnx
 from eaves.targets.onnx.write.support import Opset
 from egraph.cost.model import CostModel
 from egraph.search import Outcome
@@ -54,20 +53,18 @@ class OnnxArtifact(Artifact):
     def __init__(self, outcome: Outcome, target: str, model: ir.Model, source_ops: dict[str, int]) -> None:
         super().__init__(outcome, target)
         self.model, self._source_ops = model, source_ops
+        self._serialized = SerializedModel(model)
 
     @property
     def runtime(self) -> str:
         return f"{onnx_runtime.NAME}, optimizations off"
 
     def open(self, optimized: bool = False) -> Run:
-        """The model as it is saved, so that what is checked is what is handed out."""
-        with TemporaryDirectory(prefix="eaves-") as folder:
-            path = Path(folder, "model.onnx")
-            save_onnx(self.model, path)
+        with self._serialized.on_disk() as path:
             return onnx_runtime.Session(str(path), optimized=optimized)
 
     def save(self, path: Path, report: Report) -> list[Path]:
-        return save_onnx(self.model, path)
+        return self._serialized.save(path)
 
     def op_counts(self) -> tuple[dict[str, int], dict[str, int]]:
         return self._source_ops, count_ops(self.model)
@@ -76,5 +73,5 @@ class OnnxArtifact(Artifact):
         return {"onnx.txt": f"{self.model}\n"}
 
     def to_onnx(self) -> onnx.ModelProto:
-        model: onnx.ModelProto = ir.to_proto(self.model)
-        return model
+        with self._serialized.on_disk() as path:
+            return onnx.load(path)

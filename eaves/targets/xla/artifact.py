@@ -172,7 +172,8 @@ class DetachedArtifact(XlaArtifact):
         return Program(self.graph)
 
     def weight_values(self, weight: Weight) -> Array:
-        return weight.load()
+        """Those that were verified, if any were: the source's may have changed since."""
+        return self._checked.weight_values(weight) if "_checked" in vars(self) else weight.load()
 
     def compiled_text(self) -> str | None:
         return self.ahead.text if self.ahead else None

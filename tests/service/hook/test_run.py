@@ -82,10 +82,10 @@ def test_external_data_and_option_files_count(repo):
 
 
 def test_an_output_with_its_own_data_file(repo, monkeypatch):
-    from eaves.targets.onnx.write.model import save_onnx
+    from eaves.targets.onnx.write.model import SerializedModel
 
     with monkeypatch.context() as patch:
-        patch.setattr(save_onnx, "__defaults__", (0,))
+        patch.setattr(SerializedModel.__init__, "__defaults__", (0,))
         repo.hook("run")
     assert repo.lock()["optimized/a.onnx"]["outputs"].keys() == {"optimized/a.onnx", "optimized/a.onnx.data"}
     repo.model(2)

@@ -1,13 +1,16 @@
 """The written graph inside all that the source model says about itself, and saving that whole or not at all."""
 
-import tempfile
-from collections.abc import Mapping
-from os import PathLike
+import shutil
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from eaves.frontends.onnx.load import OnnxModel
+from eaves.frontends.onnx.load import OnnxModel, with_data_in
 from eaves.targets.onnx.write.assemble import Assembly
 from eaves.targets.onnx.write.builder import Builder
 from eaves.targets.onnx.write.composites import LocalFunctions
@@ -79,15 +82,36 @@ def _detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy(), tensor.dtype), tensor.dtype, tensor.shape, name=tensor.name)
 
 
-def save_onnx(model: ir.Model, path: str | PathLike[str], max_inline_bytes: int = MAX_INLINE_BYTES) -> list[Path]:
-    """The files written: the model, then its external data if the weights do not fit inside it."""
-    path = Path(path)
-    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    external = sum(tensor.nbytes for tensor in tensors if tensor is not None) > max_inline_bytes
-    files = [path, path.with_name(f"{path.name}.data")] if external else [path]
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".eaves-") as drafts:
-        data = files[1].name if external else None
-        ir.save(model, Path(drafts, path.name), format="protobuf", external_data=data)
-        for file in reversed(files):
-            Path(drafts, file.name).replace(file)
-    return files
+class SerializedModel:
+    """A model's bytes, written once: what is verified is what is saved, whatever becomes of the source's weights."""
+
+    def __init__(self, model: ir.Model, max_inline_bytes: int = MAX_INLINE_BYTES) -> None:
+        tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+        external = sum(tensor.nbytes for tensor in tensors if tensor is not None) > max_inline_bytes
+        # An open file outlives its name, so a job that is killed leaves nothing behind.
+        self._lock, files = threading.Lock(), ExitStack()
+        weakref.finalize(self, files.close)
+        with TemporaryDirectory(prefix="eaves-", ignore_cleanup_errors=True) as folder:
+            ir.save(model, Path(folder, "model"), format="protobuf", external_data="data" if external else None)
+            names = ("model", "data") if external else ("model",)
+            self._files = [files.enter_context(Path(folder, name).open("rb")) for name in names]  # noqa: SIM115
+
+    def save(self, path: Path) -> list[Path]:
+        """The files written: the model, then its external data if the weights do not fit inside it."""
+        paths = [path, path.with_name(f"{path.name}.data")][: len(self._files)]
+        with self._lock, TemporaryDirectory(dir=path.parent, prefix=".eaves-") as folder:
+            drafts = [Path(folder, each.name) for each in paths]
+            for file, draft in zip(self._files, drafts, strict=True):
+                file.seek(0)
+                with draft.open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
+            if len(paths) > 1:
+                drafts[0].write_bytes(with_data_in(paths[1].name, drafts[0].read_bytes()))
+            for draft in reversed(drafts):
+                draft.replace(path.with_name(draft.name))
+        return paths
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        with TemporaryDirectory(prefix="eaves-") as folder:
+            yield self.save(Path(folder, "model.onnx"))[0]

@@ -8,7 +8,7 @@ from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.reader import read_onnx
 from eaves.frontends.onnx_runtime import Session
 from eaves.targets.onnx.read import convert_or_pass
-from eaves.targets.onnx.write.model import save_onnx, write_onnx
+from eaves.targets.onnx.write.model import SerializedModel, write_onnx
 from tests.eaves.targets.onnx.writing import checked, feeds, model, ops, rewritten
 
 LINEAR = "(float[batch,?,40] x) => (float[batch,?,50] y) { [matmul] p = MatMul(x, w)  [act] y = Relu(p) }"
@@ -104,21 +104,19 @@ def test_weights_go_outside_only_when_they_must(tmp_path, limit, names):
     wanted = Session(original.SerializeToString())(inputs)["y"]
     for source in (original, path):  # The second round overwrites the very files that it reads.
         loaded = load_onnx(source)
-        files = save_onnx(write_onnx(read_onnx(loaded, convert=convert_or_pass), loaded), path, max_inline_bytes=limit)
+        files = SerializedModel(write_onnx(read_onnx(loaded, convert=convert_or_pass), loaded), limit).save(path)
         assert [file.name for file in files] == sorted(file.name for file in tmp_path.iterdir()) == names
         np.testing.assert_array_equal(Session(str(path))(inputs)["y"], wanted)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
-    source, path = tmp_path / "in.onnx", tmp_path / "out.onnx"
-    onnx.save(model(LINEAR, w=(40, 50)), source, save_as_external_data=True, location="in.data")
-    loaded = load_onnx(source)
-    written = write_onnx(read_onnx(loaded, convert=convert_or_pass), loaded)
+    loaded, path = load_onnx(model(LINEAR, w=(40, 50))), tmp_path / "out.onnx"
+    written = SerializedModel(write_onnx(read_onnx(loaded, convert=convert_or_pass), loaded), max_inline_bytes=0)
     path.write_bytes(b"old")
-    (tmp_path / "in.data").unlink()
-    with pytest.raises(Exception, match=r"in\.data|serializ"):
-        save_onnx(written, path)
-    assert {file.name: file.read_bytes() for file in tmp_path.iterdir() if file != source} == {"out.onnx": b"old"}
+    (tmp_path / "out.onnx.data").mkdir()
+    with pytest.raises(OSError, match=r"out\.onnx\.data"):
+        written.save(path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()} == {"out.onnx": b"old"}
 
 
 def test_an_attribute_kept_in_external_data_comes_along(tmp_path):
