@@ -31,7 +31,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not arguments.thorough:
         # Every graph in an e-graph must be right, so the time to find the best one and to tune its code is saved.
-        egraph.extract.choose.extract = lambda problem, effort: extract(problem, effort=0)
+        egraph.extract.choose.extract = lambda problem, start, effort: extract(problem, start, effort=0)
         egraph.core.saturate.FREE_NODES, egraph.core.saturate.MAX_GROWTH = 200, 8
         os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 

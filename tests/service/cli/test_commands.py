@@ -58,7 +58,7 @@ def test_every_option_has_a_flag(monkeypatch):
 
     monkeypatch.setattr(eaves, "optimize", optimize)
     flags = "--target cpu --input-shape x:1 --sample-inputs in.npz --constants in.npz --numerics exact --verify"
-    flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py --strict"
+    flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py --strict --threads 2"
     assert "differs" in cli(
         f"optimize m.onnx {flags} --tolerance 1 --skip-rules a,b --skip-rules c --profile cpu --max-growth 0", 1
     )
