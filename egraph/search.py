@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 
 from egraph.core.rule import Rule, Stage
@@ -26,6 +27,8 @@ from tensor_ir.binding import unexplained_symbols
 from tensor_ir.fold import compact_weight, folded
 from tensor_ir.graph import Graph, Node, origin
 from tensor_ir.ops.call import NamedCall, without_shields
+from tensor_ir.ops.control import While
+from tensor_ir.rounding import feeding_roundings, rounds_inside
 
 FREE_WEIGHT_BYTES = 16 * 1024
 """What the weights may always grow by, so that a model with almost none can still fold."""
@@ -126,24 +129,28 @@ class _Search:
         self.used: Counter[str] = Counter()
         self.timings: dict[str, float] = defaultdict(float)
 
-    def optimize(self, graph: Graph) -> Graph:
+    def optimize(self, graph: Graph, outputs_rounded: bool = False) -> Graph:
         if any(node.op.regions for node in graph.nodes):
-            graph = graph.rebuild(self._with_better_regions)
+            graph = graph.rebuild(partial(self._with_better_regions, feeding_roundings(graph, outputs_rounded)))
         for stage in (Stage.ALGEBRA, Stage.SCHEDULE):
-            graph = self._run_stage(graph, stage)
+            graph = self._run_stage(graph, stage, outputs_rounded)
         return graph
 
-    def _with_better_regions(self, node: Node, operands: list[Node]) -> Node:
+    def _with_better_regions(self, rounded: Set[Node], node: Node, operands: list[Node]) -> Node:
+        # What a loop's body gives, its next iteration may round.
+        is_rounded = node in rounded or (isinstance(node.op, While) and rounds_inside(node))
         node = hoist_invariants(Node(node.op, operands))
         if isinstance(node.op, NamedCall):
             return node
-        return Node(node.op.with_regions([self.optimize(region) for region in node.op.regions]), node.inputs)
+        regions = [self.optimize(region, is_rounded) for region in node.op.regions]
+        return Node(node.op.with_regions(regions), node.inputs)
 
-    def _run_stage(self, graph: Graph, stage: Stage) -> Graph:
+    def _run_stage(self, graph: Graph, stage: Stage, outputs_rounded: bool) -> Graph:
         rules = [rule for rule in self._rules if stage in rule.stage]
         with self._timed("saturate"):
             avoided = self._dead_ends(graph, rules) if stage is Stage.SCHEDULE else frozenset()
-            saturated = saturate(graph, rules, _large_constants(graph, self._spare_bytes), self._effort.rounds, avoided)
+            equal = _large_constants(graph, self._spare_bytes)
+            saturated = saturate(graph, rules, equal, self._effort.rounds, avoided, outputs_rounded=outputs_rounded)
         if saturated.stop_reason != "saturated":
             self.limits.add(saturated.stop_reason)
         with self._timed("extract"):

@@ -35,6 +35,8 @@ class CompileSettings:
     """The inputs whose memory may be reused for outputs."""
     threads: int | None = None
     """The most that a CPU program's kernels use. By default they use all of XLA's."""
+    exact: bool = False
+    """Whether each op of the graph rounds its result, which rules out fused multiply-adds."""
 
 
 ON_CPU = CompileSettings()

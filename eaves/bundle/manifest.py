@@ -31,6 +31,7 @@ class Manifest(BaseModel):
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     donate: tuple[str, ...] = ()
     threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    exact: bool = False
     inputs: dict[str, str]
     outputs: dict[str, str]
     weights: list[Shard]

@@ -55,7 +55,7 @@ def load(path: str | PathLike[str], *, trust: bool = False, threads: int | None 
 
 
 def _settings(manifest: Manifest) -> CompileSettings:
-    return CompileSettings(manifest.platform, manifest.precision, manifest.donate, manifest.threads)
+    return CompileSettings(manifest.platform, manifest.precision, manifest.donate, manifest.threads, manifest.exact)
 
 
 def export_stablehlo(bundle: str | PathLike[str], path: str | PathLike[str]) -> None:

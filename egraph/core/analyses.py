@@ -10,12 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensor_ir.fold import compact_weight
-from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.kernels.integer import ByteKernel
-from tensor_ir.ops.window import Conv
-from tensor_ir.rounding import before_roundings
-from tensor_ir.types import is_float
+from tensor_ir.graph import Node
 
 T = TypeVar("T")
 
@@ -47,14 +42,3 @@ builds for such a value.
 
 EAGER = (CONSTANT, FEEDS_ROUNDING)
 """These cost nothing and no merge may lose them, so they are made for every e-node."""
-
-
-def feeding_roundings(graph: Graph) -> list[Node]:
-    """After a matmul or a convolution the last bit already depends on the order of a sum, so those are left out."""
-    summed: set[Node] = set()
-    for node in graph.nodes:
-        is_sum = isinstance(node.op, Dot | Conv) and is_float(node.dtype)
-        is_sum |= isinstance(node.op, ByteKernel) and node.op.epilogue.scale  # It stands for one of floats.
-        if is_sum or any(operand in summed for operand in node.inputs):
-            summed.add(node)
-    return [node for node in before_roundings(graph) - summed if node.inputs]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from functools import cached_property
 
+from egraph.core.analyses import FEEDS_ROUNDING
 from egraph.core.magnitude import BOUND, MASKED
 from egraph.core.terms import Terms
 from tensor_ir.dims import at_most, product
@@ -35,6 +36,9 @@ class Facts:
 
     def may_be_masked(self, value: Node) -> bool:
         return self._terms.fact(MASKED, self._terms.add(value))
+
+    def feeds_rounding(self, value: Node) -> bool:
+        return self._terms.fact(FEEDS_ROUNDING, self._terms.add(value))
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:

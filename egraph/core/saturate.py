@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from egraph.core import query
-from egraph.core.analyses import CONSTANT, FEEDS_ROUNDING, feeding_roundings
+from egraph.core.analyses import CONSTANT, FEEDS_ROUNDING
 from egraph.core.engine import Engine
 from egraph.core.facts import Facts
 from egraph.core.moves import Move
-from egraph.core.rule import Rule
+from egraph.core.rule import Rule, Stage
 from egraph.core.terms import Equation, Signature, Terms, signature
 from egraph.core.wide import PartQueries
 from egraph.effort import DEFAULT
 from tensor_ir.graph import Graph, Node, origin
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.window import Conv
+from tensor_ir.rounding import feeding_roundings
 
 MAX_GROWTH = 25
 """E-nodes for each node of the input, beyond `FREE_NODES`."""
@@ -45,14 +48,17 @@ def saturate(
     dead_ends: Set[Signature] = frozenset(),
     *,
     premises: bool = False,
+    outputs_rounded: bool = False,
 ) -> Saturated:
     """Saturate a graph, starting from the pairs of values that are known to be `equal`.
 
     A rule's answer is dropped if it would add one of the `dead_ends`. With `premises`, which costs time, each
-    equation records the e-nodes that its rule matched.
+    equation records the e-nodes that its rule matched. A region may have its `outputs_rounded` outside it.
     """
     with tempfile.TemporaryDirectory(prefix="eaves-") as scratch:
         run = _Run(Engine(Path(scratch)), graph, rules, dead_ends, premises)
+        for node in feeding_roundings(graph, outputs_rounded):
+            run.terms.learn(FEEDS_ROUNDING, run.terms.add(node), True)
         pairs = list(equal)
         # Once a constant is merged, its broadcast would pass for the unfolded one, and never count as constant.
         for _, same in pairs:
@@ -80,8 +86,6 @@ class _Run:
         engine.run([*query.PRELUDE, *query.declare_outbox(query.MERGED, 2), query.REPORT_MERGES])
         for node in graph.nodes:
             self.terms.add(node)
-        for node in feeding_roundings(graph):
-            self.terms.learn(FEEDS_ROUNDING, self.terms.add(node), True)
         self._waiting = [
             (rule, query.Query(term, None if rule.grouped_by else rule.parameters, self.terms.op_id, premises))
             for rule in rules
@@ -205,7 +209,9 @@ class _Run:
             if key in self._answered or self.terms.fact(CONSTANT, cells[0]):
                 continue
             self._answered.add(key)
-            if not rule.exact and self.terms.fact(FEEDS_ROUNDING, cells[0]):
+            # Scheduling a matmul changes only the order of its sum, and round numbers add up alike in any.
+            harmless = rule.exact or (rule.stage is Stage.SCHEDULE and isinstance(root.op, Dot | Conv))
+            if not harmless and self.terms.fact(FEEDS_ROUNDING, cells[0]):
                 continue
             if rule.grouped_by:
                 groups[rule, captures[rule.grouped_by]].append(captures)

@@ -27,6 +27,8 @@ FAMILY = Family("fusion", Stage.ALGEBRA)
 
 _HUGE = 2.0**100
 """A moderate scale could take a weight above this to infinity."""
+_MILD = 32
+"""A scale that is applied later than written makes the product before it larger or smaller, by this much at most."""
 _MOST_CANCELLED = 256
 """How much larger than the sum of two biases the first may be. Beyond that, adding it visibly rounds the matmul."""
 
@@ -34,6 +36,10 @@ _MOST_CANCELLED = 256
 def _largest(value: Node) -> float:
     array = elements(value)
     return 0 if array is None else float(np.abs(array).max())
+
+
+def _is_mild(scale: Node) -> bool:
+    return 1 / _MILD <= _largest(scale) <= _MILD
 
 
 def _scaled(
@@ -139,7 +145,7 @@ def gather_scales(scaled: Node, x: Node, scale: Node, y: Node, facts: Facts) -> 
     if scaled is x or not is_moderate(scale):
         return None
     if compact_weight(y) is None:
-        return None if any(map(facts.may_be_masked, (x, y))) else mul(mul(x, y), scale)
+        return mul(mul(x, y), scale) if _is_mild(scale) and not any(map(facts.may_be_masked, (x, y))) else None
     return mul(x, both) if is_moderate(y) and is_moderate(both := mul(scale, y)) else None
 
 
@@ -154,7 +160,7 @@ def scalar_out_of_dot(
 ) -> Node | None:
     """dot(a, b * c) = dot(a, b) * c, where c is one number"""
     number = uniform(scale)
-    if number is None or not is_moderate(scale) or facts.may_be_masked(x):
+    if number is None or not is_moderate(scale) or not _is_mild(scale) or facts.may_be_masked(x):
         return None
     return mul(_with_operand(op, operands, position, x), number)
 

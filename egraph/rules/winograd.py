@@ -38,8 +38,9 @@ def suits_winograd(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
     windows = [(sweep.size, sweep.stride, sweep.dilation) for sweep in op.sweeps]
     if not is_plain(op) or op.groups != 1 or windows != [(WINDOW, 1, 1)] * 2 or not may_reassociate(x):
         return False
-    # A mask's huge value would cancel against itself, and spoil the rest of its tile.
-    return is_static(root.shape[1:]) and 0 not in root.shape and not facts.may_be_masked(x)
+    # A mask's huge value would cancel against itself and spoil the rest of its tile, and whole sums would be a bit off.
+    delicate = facts.may_be_masked(x) or facts.feeds_rounding(root)
+    return is_static(root.shape[1:]) and 0 not in root.shape and not delicate
 
 
 def three_by_three(s: Sketch, masked: bool = False) -> Node:

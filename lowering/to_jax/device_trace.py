@@ -1,8 +1,8 @@
 """What is traced differently for one device: an accelerator's precision, and the kernels that it has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ from lowering.devices import ON_CPU, CompileSettings
 from lowering.jax_internals import dot_product_attention
 from lowering.kernels.calls import kernel_call
 from lowering.kernels.ffi import call_kernel
+from lowering.to_jax.numerics import protected, with_wide_chains
 from lowering.to_jax.trace import Tracer
-from tensor_ir.graph import Node
+from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.fourier import Fourier
 from tensor_ir.ops.fused_attention import FusedAttention
 from tensor_ir.ops.kernels.epilogue import Kernel
+from tensor_ir.ops.reduction import Reduce
 from tensor_ir.ops.window import Conv
-from tensor_ir.types import FLOAT32
+from tensor_ir.types import FLOAT32, is_float
 
 CUDNN_ATTENTION_CALLS = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax")
 
@@ -43,6 +45,13 @@ class DeviceTracer(Tracer):
     kernels: bool = False
     """Whether it may call Eaves's own kernels."""
 
+    def trace(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        widens = self.settings.platform == "cpu" and not self.settings.exact
+        return super().trace(with_wide_chains(graph) if widens else graph, inputs)
+
+    def _protected(self, node: Node, operands: list[Any]) -> list[Any]:
+        return protected(node, operands, exact=self.settings.exact)
+
     def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
         call = kernel_call(node) if self.kernels and isinstance(node.op, Kernel) else None
         return call and call_kernel(call, [values[x] for x in call.operands], node.tensor, self.settings.threads)
@@ -54,6 +63,11 @@ class DeviceTracer(Tracer):
             return _cudnn_attention(op, *operands)
         if isinstance(op, Fourier) and self.settings.platform == "tpu" and node.dtype == FLOAT32:
             return _single_precision_fourier(op, *operands)
+        extreme = isinstance(op, Reduce) and op.reducer in ("max", "min") and is_float(node.dtype)
+        if extreme and self.settings.platform == "cpu" and self.as_written:
+            # The library that XLA gives large reductions to passes over NaNs.
+            has_nan = jnp.isnan(operands[0]).any(cast(Reduce, op).axes, keepdims=True)
+            return jnp.where(has_nan, jnp.nan, super()._lower(node, operands))
         precision = _JAX_PRECISIONS.get((self.settings.platform, self.settings.precision, type(op)))
         if precision is None or node.dtype != FLOAT32:
             return super()._lower(node, operands)

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from lowering.stablehlo.foreign import lower_foreign
 from lowering.to_jax import orderings
 from lowering.to_jax.elementwise import JAX_FUNCTIONS, convert
+from lowering.to_jax.numerics import divide, stored
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.byte_dot import ByteDot
 from tensor_ir.ops.control import GetTupleElement, Store
@@ -58,13 +57,7 @@ def _get_tuple_element(op: GetTupleElement, results: Sequence[jax.Array]) -> jax
     return results[op.index]
 
 
-_barrier = jax.jit(lax.optimization_barrier)
-
-
-@lowers(Store)
-def _store(op: Store, x: jax.Array) -> Any:
-    # JAX 0.10's XLA drops a barrier before it fuses. It does keep a call that may not be inlined, and copies nothing.
-    return set_xla_metadata(_barrier(x), inlineable="false")  # type: ignore[no-untyped-call]
+lowers(Store)(lambda op, x: stored(x))
 
 
 @lowers(Elementwise)
@@ -142,7 +135,7 @@ def _gather(op: Gather, x: jax.Array, indices: jax.Array) -> Any:
     rows = jnp.take(_table(x, [op.axis]), _wrapped(indices, x.shape[op.axis]), op.axis, mode="clip")
     if indices.size == 1 and isinstance(rows.size, int) and rows.size >= _VECTORIZED_ELEMENTS:
         # XLA's CPU fuses one row, such as the input of a loop's iteration, into its readers, and then vectorizes none.
-        return lax.platform_dependent(rows, cpu=partial(_store, Store()), default=lambda rows: rows)
+        return lax.platform_dependent(rows, cpu=stored, default=lambda rows: rows)
     return rows
 
 
@@ -190,7 +183,8 @@ def _dynamic_slice(op: DynamicSlice, x: jax.Array, starts: jax.Array) -> jax.Arr
 @lowers(Reduce)
 def _reduce(op: Reduce, x: jax.Array) -> Any:
     if op.reducer == "mean":
-        return jnp.mean(x, op.axes, keepdims=True)
+        total = jnp.sum(x, op.axes, jnp.promote_types(x.dtype, jnp.float32), keepdims=True)
+        return divide(total, jnp.asarray(math.prod(x.shape[axis] for axis in op.axes), total.dtype)).astype(x.dtype)
     initial = neutral_element(op.reducer, x.dtype) if op.reducer in ("max", "min") else None
     return getattr(jnp, op.reducer)(x, op.axes, keepdims=True, initial=initial).astype(x.dtype)
 
@@ -232,7 +226,7 @@ def _conv(op: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if not op.spread and any(isinstance(n, int) and n < s.size for n, s in zip(lengths, op.sweeps, strict=True)):
         # XLA swaps an input that is shorter than the window with the kernel, and then has only a very slow way.
         amounts = dict(zip(op.layout[2:], padding, strict=True))
-        x = _store(Store(), jnp.pad(x, [amounts.get(axis, (0, 0)) for axis in range(x.ndim)]))
+        x = stored(jnp.pad(x, [amounts.get(axis, (0, 0)) for axis in range(x.ndim)]))
         padding = [(0, 0)] * len(padding)
     return lax.conv_general_dilated(
         x,
@@ -270,4 +264,4 @@ def _pool(op: Pool, x: jax.Array) -> Any:
             for dim, s in zip(x.shape, sweeps, strict=True)
         ]
         count = slide(jnp.ones(swept, wide.dtype), "sum")
-    return (slide(wide, "sum") / count).astype(x.dtype)
+    return divide(slide(wide, "sum"), count).astype(x.dtype)

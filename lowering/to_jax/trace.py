@@ -11,19 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from lowering.to_jax.call import lower_call
+from lowering.to_jax.numerics import protected
 from lowering.to_jax.primitives import LOWERINGS
 from tensor_ir.binding import map_dims
 from tensor_ir.dims import evaluate_dim
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
 from tensor_ir.ops.call import NamedCall
-from tensor_ir.ops.composite import Composite
-from tensor_ir.ops.control import If, Store, While
-from tensor_ir.ops.elementwise import Elementwise
+from tensor_ir.ops.composite import Composite, OverAxes
+from tensor_ir.ops.control import If, While
 from tensor_ir.ops.leaves import ConstantOp, Random
-from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
-from tensor_ir.rounding import before_roundings
-from tensor_ir.types import TensorType, is_float
+from tensor_ir.types import TensorType
 from tensor_ir.weights import SMALL_ELEMENTS, Weight
 
 T = TypeVar("T")
@@ -60,19 +58,21 @@ class Tracer:
     """A JAX random key, if the graph `draws_random`."""
     sizes: Mapping[str, Any] = field(default_factory=dict)
     """JAX's symbolic dim for each symbol that is still in the graph."""
+    as_written: bool = True
+    """False inside a softmax or a norm: the user wrote one op there, and XLA knows its steps by sight."""
 
     def trace(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
-        shielded = shielded_nodes(graph)
         for node in graph.nodes:
             if node not in values and (result := self._by_kernel(node, values)) is not None:
                 values[node] = result
             elif node not in values:
                 operands = [values[operand] for operand in node.inputs]
-                if node in shielded:
-                    operands[-1] = LOWERINGS[Store](Store(), operands[-1])
-                values[node] = self._lower(node, operands)
+                values[node] = self._lower(node, self._protected(node, operands) if self.as_written else operands)
         return [values[node] for node in graph.outputs]
+
+    def _protected(self, node: Node, operands: list[Any]) -> list[Any]:
+        return protected(node, operands, exact=False)
 
     def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
         """The node's value, if one of Eaves's own kernels is to compute it."""
@@ -93,7 +93,8 @@ class Tracer:
             body = op.body(*blocks)
             return map_leading_axes(lambda block: self.trace(body, block)[0], operands, op.looped)
         if isinstance(op, Composite) and type(op) not in LOWERINGS:
-            return self.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
+            tracer = replace(self, as_written=False) if isinstance(op, OverAxes) else self
+            return tracer.trace(op.body(*(operand.tensor for operand in node.inputs)), operands)[0]
         op = self._sized(op)
         match op:
             case ConstantOp(weight):
@@ -138,36 +139,3 @@ def map_leading_axes(body: Callable[[list[jax.Array]], jax.Array], operands: Seq
 
     blocks = lax.map(one, jnp.arange(math.prod(outer)))
     return blocks.reshape(*outer, *blocks.shape[1 + count :])
-
-
-def _function(node: Node) -> str | None:
-    return node.op.function if isinstance(node.op, Elementwise) else None
-
-
-def _narrows(node: Node) -> bool:
-    if _function(node) != "convert" or not is_float(node.dtype):
-        return False
-    return is_float(node.inputs[0].dtype) and node.dtype.itemsize < node.inputs[0].dtype.itemsize
-
-
-def _before_moves(node: Node) -> Node:
-    while isinstance(node.op, Broadcast | Reshape | Transpose):
-        node = node.inputs[0]
-    return node
-
-
-def shielded_nodes(graph: Graph) -> set[Node]:
-    """The nodes whose last operand must be hidden from XLA's simplifier.
-
-    It multiplies by a divisor's reciprocal, so that floor(41 / 41) is 0, and it drops a cast to a narrower float
-    that is followed by a cast back.
-    """
-    shielded: set[Node] = set()
-    rounded = before_roundings(graph)
-    for node in graph.nodes:
-        function = _function(node)
-        if function == "div" and node in rounded and is_float(node.dtype):
-            shielded.add(node)
-        if function == "convert" and _narrows(_before_moves(node.inputs[0])):
-            shielded.add(node)
-    return shielded

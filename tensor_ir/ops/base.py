@@ -41,8 +41,6 @@ class Trait(Flag):
     NONE = 0
     FREE = auto()
     """Nothing runs for it, so it is neither counted nor priced."""
-    PLAIN = auto()
-    """Plain arithmetic or a move: where its operands are exact, say whole numbers, so is its result as a rule."""
     NEVER_GROWS = auto()
     """No element of its result is larger in magnitude than the largest of its float operands."""
     ROUNDS = auto()
@@ -58,10 +56,10 @@ class Trait(Flag):
     RANDOM = auto()
     """It gives other values on every run."""
     _MOVES = auto()
-    MOVES = _MOVES | PLAIN | NEVER_GROWS
+    MOVES = _MOVES | NEVER_GROWS
     """It only puts its operands' elements in places that are known ahead of time."""
     _FORWARDS = auto()
-    FORWARDS = _FORWARDS | FREE | PLAIN
+    FORWARDS = _FORWARDS | FREE
     """Its result is its operand, or one item of it, unchanged."""
 
 

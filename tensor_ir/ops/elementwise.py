@@ -42,19 +42,17 @@ def _gelu_tanh(x: Array) -> Any:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-_KEEPS_SIZE = Trait.PLAIN | Trait.NEVER_GROWS
-_MASKS = Trait.PLAIN | Trait.APPLIES_MASK
 _ROUNDS = Trait.ROUNDS | Trait.DECIDES
 
 FUNCTIONS: dict[str, Function] = {
-    "neg": Function(1, np.negative, traits=_KEEPS_SIZE),
-    "abs": Function(1, np.abs, traits=_KEEPS_SIZE),
+    "neg": Function(1, np.negative, traits=Trait.NEVER_GROWS),
+    "abs": Function(1, np.abs, traits=Trait.NEVER_GROWS),
     "sign": Function(1, np.sign, 2, traits=_ROUNDS),
     "floor": Function(1, np.floor, traits=_ROUNDS),
     "ceil": Function(1, np.ceil, traits=_ROUNDS),
     "round": Function(1, np.rint, traits=_ROUNDS),  # Halves go to the even neighbour.
     "not": Function(1, np.invert),  # Bitwise on integers, like "and", "or" and "xor".
-    "relu": Function(1, lambda x: np.maximum(x, 0), traits=_KEEPS_SIZE),
+    "relu": Function(1, lambda x: np.maximum(x, 0), traits=Trait.NEVER_GROWS),
     "reciprocal": Function(1, lambda x: 1 / x, 6),
     "sqrt": Function(1, np.sqrt, 6),
     "rsqrt": Function(1, lambda x: 1 / np.sqrt(x), 6),
@@ -74,15 +72,15 @@ FUNCTIONS: dict[str, Function] = {
     },
     "zero_if_nan": Function(1, lambda x: np.where(np.isnan(x), 0, x), 2),
     "is_nan": Function(1, np.isnan, traits=Trait.DECIDES, predicate=True),
-    "add": Function(2, np.add, traits=_MASKS, commutative=True),
-    "sub": Function(2, np.subtract, traits=_MASKS),
-    "mul": Function(2, np.multiply, traits=_MASKS, commutative=True),
-    "div": Function(2, _divide, 6, traits=Trait.PLAIN | Trait.MAY_FAIL),  # Integers truncate toward zero.
+    "add": Function(2, np.add, traits=Trait.APPLIES_MASK, commutative=True),
+    "sub": Function(2, np.subtract, traits=Trait.APPLIES_MASK),
+    "mul": Function(2, np.multiply, traits=Trait.APPLIES_MASK, commutative=True),
+    "div": Function(2, _divide, 6, traits=Trait.MAY_FAIL),  # Integers truncate toward zero.
     "rem": Function(2, np.fmod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The dividend's sign.
     "mod": Function(2, np.mod, 40, traits=Trait.ROUNDS | Trait.MAY_FAIL),  # The divisor's sign.
     "pow": Function(2, _power, 80),
-    "max": Function(2, np.maximum, traits=_KEEPS_SIZE, commutative=True),
-    "min": Function(2, np.minimum, traits=_KEEPS_SIZE, commutative=True),
+    "max": Function(2, np.maximum, traits=Trait.NEVER_GROWS, commutative=True),
+    "min": Function(2, np.minimum, traits=Trait.NEVER_GROWS, commutative=True),
     "and": Function(2, np.bitwise_and, commutative=True),
     "or": Function(2, np.bitwise_or, commutative=True),
     "xor": Function(2, np.bitwise_xor, commutative=True),
@@ -93,9 +91,9 @@ FUNCTIONS: dict[str, Function] = {
     "le": Function(2, np.less_equal, traits=_ROUNDS, predicate=True),
     "gt": Function(2, np.greater, traits=_ROUNDS, predicate=True),
     "ge": Function(2, np.greater_equal, traits=_ROUNDS, predicate=True),
-    "select": Function(3, np.where, traits=_KEEPS_SIZE | _MASKS),
-    "clamp": Function(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, traits=_KEEPS_SIZE),
-    "convert": Function(1, lambda x: x, traits=_KEEPS_SIZE),
+    "select": Function(3, np.where, traits=Trait.NEVER_GROWS | Trait.APPLIES_MASK),
+    "clamp": Function(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), 2, traits=Trait.NEVER_GROWS),
+    "convert": Function(1, lambda x: x, traits=Trait.NEVER_GROWS),
 }
 
 

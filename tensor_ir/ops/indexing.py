@@ -36,7 +36,7 @@ def _clamped(indices: Array, size: int) -> Array:
 @dataclass(frozen=True)
 class _Lookup(Op, kind=None):
     arity = 2
-    traits = Trait.PLAIN | Trait.NEVER_GROWS | Trait.MAY_FAIL
+    traits = Trait.NEVER_GROWS | Trait.MAY_FAIL
 
     def compute(self, result: TensorType, operands: Sequence[Array]) -> Array:
         """An empty table has no nearest row, and gives zeros."""
@@ -109,7 +109,7 @@ class Scatter(Op, kind="scatter"):
     """Write the third operand where `GatherNd` would read: "set" it, or combine by "add", "mul", "max" or "min"."""
 
     arity = 3
-    traits = Trait.PLAIN | Trait.MAY_FAIL | Trait.APPLIES_MASK
+    traits = Trait.MAY_FAIL | Trait.APPLIES_MASK
     combine: str = "set"
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> Type:
@@ -137,7 +137,7 @@ class Scatter(Op, kind="scatter"):
 class DynamicSlice(_Lookup, kind="dynamic_slice"):
     """A block of `sizes` at the corner that a vector gives, moved inward if it would stick out."""
 
-    traits = Trait.PLAIN | Trait.NEVER_GROWS
+    traits = Trait.NEVER_GROWS
     sizes: Shape
 
     def infer(self, x: TensorType, starts: TensorType) -> Type:

@@ -1,5 +1,6 @@
 """Elementwise ops. Where XLA and NumPy differ on some value, the IR's function is used only if it cannot arise."""
 
+import ml_dtypes
 import numpy as np
 
 from eaves.frontends.stablehlo.sizes import direction
@@ -82,6 +83,16 @@ def _by_ratio(function: str, x: Node) -> Node:
 @converts("square")
 def _square(step: HloOp) -> Node | None:
     return build.mul(*step.operands, *step.operands) if step.plain else None
+
+
+@converts("reduce_precision")
+def _reduce_precision(step: HloOp) -> Node | None:
+    """At the full width it only hides a value from XLA's simplifier, which the lowering does again."""
+    if not step.plain:
+        return None
+    limits = ml_dtypes.finfo(step.dtype)  # type: ignore[no-untyped-call]
+    keeps = step.number("exponent_bits") >= limits.nexp and step.number("mantissa_bits") >= limits.nmant
+    return step.operands[0] if keeps else None
 
 
 @converts("erfc")

@@ -37,7 +37,8 @@ class XlaArtifact(Artifact):
     def __init__(self, outcome: Outcome, options: Options, device: Device | None = None) -> None:
         super().__init__(outcome, options.target)
         platform = device.chip.platform if device else "cpu"
-        self.settings = CompileSettings(platform, options.precision, options.donate, options.threads)
+        exact = options.numerics == "exact"
+        self.settings = CompileSettings(platform, options.precision, options.donate, options.threads, exact)
         self._device = device
         if device is None or device.attached:
             _ = self.program

@@ -8,7 +8,7 @@ import numpy as np
 from egraph.core.rule import Stage
 from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import kernel_matrix
-from egraph.rules.constants import elements, is_moderate, uniform
+from egraph.rules.constants import elements, uniform
 from egraph.rules.kernels.family import FAMILY, Matmul, with_channels_last
 from egraph.rules.shapes import wide_axes
 from tensor_ir import build
@@ -247,22 +247,17 @@ def _quantized_sum(s: Sketch, scale_shape: str) -> Node:
 
 @FAMILY.rule(
     "(quantize_kernel:op *operands (add a b))",
-    "(quantize_kernel:op *operands (mul (add a b) #factor))",
     exact=False,
     fires=lambda s: _quantized_sum(s, "1"),
     holds_back=lambda s: _quantized_sum(s, "3"),
     stage=Stage.BOTH,
 )
-def quantized_sum_kernel(
-    op: QuantizeKernel, operands: Sequence[Node], position: int, a: Node, b: Node, factor: Node | None = None
-) -> Node | None:
+def quantized_sum_kernel(op: QuantizeKernel, operands: Sequence[Node], position: int, a: Node, b: Node) -> Node | None:
     """quantize((a - p) * c + (b - q) * d) = one kernel on the bytes a and b"""
-    times = uniform(factor) if factor and is_moderate(factor) else None if factor else 1
     terms: list[Node] = []
     for term in map(_quantized, (a, b)):
         numbers = (term.zero or constant(0, FLOAT32), term.scale or constant(1, FLOAT32)) if term else ()
-        if position or times is None or not term or any(product(number.shape) != 1 for number in numbers):
+        if position or not term or any(product(number.shape) != 1 for number in numbers):
             return None
-        zero, scale = (build.reshape(number, ()) for number in numbers)
-        terms += term.data, zero, mul(scale, times)
+        terms += term.data, *(build.reshape(number, ()) for number in numbers)
     return Node(QuantizedSumKernel(op.to), [*terms, *operands[1:]])

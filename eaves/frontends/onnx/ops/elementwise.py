@@ -57,8 +57,12 @@ def _erf(call: Call) -> Node:
 @converts("Sum", "Max", "Min", "Mean")
 def _variadic(call: Call) -> Node:
     function = {"Max": "max", "Min": "min"}.get(call.op_type, "add")
-    total = reduce(lambda a, b: build.call(function, a, b), call.operands)
-    return build.div(total, len(call.operands)) if call.op_type == "Mean" else total
+    # A partial sum may overflow a narrow float where the result does not.
+    partial_sums = call.op_type == "Mean" or (call.op_type == "Sum" and len(call.operands) > 2)
+    total = reduce(
+        lambda a, b: build.call(function, a, b), map(widen, call.operands) if partial_sums else call.operands
+    )
+    return build.convert(build.div(total, len(call.operands)) if call.op_type == "Mean" else total, call[0].dtype)
 
 
 @converts("Mod")

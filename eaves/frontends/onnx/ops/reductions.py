@@ -10,13 +10,15 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import GatherElements
 from tensor_ir.ops.reduction import ArgReduce, Cumulative, TopK
-from tensor_ir.types import FLOAT64, is_float
+from tensor_ir.types import FLOAT64, INT64, is_float
 
 
 def _mean(x: Node, axes: list[int]) -> Node:
     if is_float(x.dtype):
         return build.reduce("mean", x, axes)
-    return build.div(build.reduce("sum", x, axes), scalar(product(x.shape[axis] for axis in axes), x.dtype))
+    # The mean fits the type where the sum does not. ONNX Runtime, too, sums the widest integers as doubles.
+    wide = build.convert(x, INT64 if x.dtype.itemsize < 8 else FLOAT64)
+    return build.div(build.reduce("sum", wide, axes), scalar(product(x.shape[axis] for axis in axes), wide.dtype))
 
 
 def _as_float(x: Node) -> Node:
