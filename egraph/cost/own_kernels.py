@@ -9,7 +9,7 @@ from tensor_ir.dims import static
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
-from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
 from tensor_ir.ops.kernels.matmul import (
     BottleneckKernel,
     ConvKernel,
@@ -61,6 +61,7 @@ class OwnKernels:
     def seconds(self, op: Kernel, result: TensorType, operands: list[TensorType]) -> float:
         if isinstance(op, GatherKernel):
             return self._moving(result)  # Less its call, which is nothing beside the copy of a table that it saves.
+        op = op.inner if isinstance(op, RequantizingKernel) else op
         figures, work = self._figures, self._work(op, result, operands)
         activations = [result, *(operands[:1] if isinstance(op, KernelWithEpilogue | RotaryKernel) else operands)]
         activations += [result] * (isinstance(op, KernelWithEpilogue) and bool(op.epilogue.join))

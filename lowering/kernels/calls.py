@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lowering.kernels.views import View, common_stack, joined, view_of
 from tensor_ir.dims import static
@@ -11,7 +11,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
-from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
 from tensor_ir.ops.kernels.matmul import (
     MAX_SWEEPS,
     BottleneckKernel,
@@ -71,6 +71,9 @@ def _call(node: Node) -> KernelCall | None:
             has_zeros = operands[3].shape[0] == 3
             sizes = [*_windows(shape, op.sweeps), op.groups, op.columns, op.small, has_zeros]
             return KernelCall("byte_conv", operands, sizes)
+        case RequantizingKernel():
+            call = kernel_call(Node(op.inner, operands))
+            return call and replace(call, numbers=[*call.numbers, op.zero])
         case QuantizeKernel():
             return KernelCall("quantize", operands, [math.prod(shape)])
         case QuantizedSumKernel():

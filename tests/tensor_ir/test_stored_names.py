@@ -65,6 +65,7 @@ RELEASED = {
     "random": "distribution dtype serial shape",
     "recurrent_kernel": "cell",
     "reduce": "axes reducer",
+    "requantizing_kernel": "inner to zero",
     "reshape": "shape",
     "result": "index",
     "rms_norm": "axes epsilon",

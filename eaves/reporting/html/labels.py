@@ -15,7 +15,7 @@ from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.fused_attention import FusedAttention
 from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
-from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
 from tensor_ir.ops.kernels.matmul import (
     BottleneckKernel,
     ConvKernel,
@@ -49,6 +49,7 @@ _KINDS: dict[str, tuple[type[Op], ...]] = {
 
 
 def kind_of(op: Op) -> str:
+    op = op.inner if isinstance(op, RequantizingKernel) else op
     if isinstance(op, ByteKernel) and op.sweeps:
         return "Convolutions"
     op = op.op if isinstance(op, PlainKernel) else op

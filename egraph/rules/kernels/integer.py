@@ -8,24 +8,31 @@ import numpy as np
 from egraph.core.rule import Stage
 from egraph.core.sketch import Sketch
 from egraph.rules.algorithm import kernel_matrix
-from egraph.rules.constants import elements, uniform
+from egraph.rules.constants import elements, is_moderate, uniform
 from egraph.rules.kernels.family import FAMILY, Matmul, with_channels_last
 from egraph.rules.shapes import wide_axes
 from tensor_ir import build
 from tensor_ir.build import constant, convert, mul, sub
-from tensor_ir.dims import is_static, product, static
+from tensor_ir.dims import at_most, is_static, product, static
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.byte_dot import INT8
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.kernels.epilogue import Epilogue
-from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import (
+    BYTES,
+    QUAD,
+    ByteKernel,
+    QuantizedSumKernel,
+    QuantizeKernel,
+    RequantizingKernel,
+)
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS, DepthwiseKernel
 from tensor_ir.ops.kernels.packing import PANEL, fold, padded, panels, rearranged, written_out
 from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.movement import Broadcast, Reshape, Transpose
-from tensor_ir.ops.window import Conv, Sweep
+from tensor_ir.ops.window import Conv, Pool, Sweep
 from tensor_ir.types import FLOAT32, INT32, Array, DType
 from tensor_ir.weights import Weight
 
@@ -237,6 +244,71 @@ def quantize_kernel(
     limits = np.iinfo(narrow.to)
     whole = (uniform(low), uniform(high)) == (limits.min, limits.max)
     return Node(QuantizeKernel(narrow.to), [x, *(build.reshape(n, ()) for n in numbers)]) if whole else None
+
+
+def _requantized(s: Sketch, scale: float) -> Node:
+    x, w = s.x("a 5", _UINT8), Weight.of(np.arange(-7, 8, dtype=INT8).reshape(5, 3))
+    weights, small = _weight_operands(w, 1, np.zeros(3, INT32), np.zeros(3))
+    kernel = ByteKernel((), 1, 3, small, epilogue=Epilogue(scale=True))
+    y = Node(kernel, [x, constant(3, _UINT8), *weights, s.w("3")])
+    return Node(QuantizeKernel(INT8), [y, constant(scale, FLOAT32), constant(5, FLOAT32)])
+
+
+@FAMILY.rule(
+    "(quantize_kernel:op (byte_kernel:inner *operands) #scale #zero)",
+    exact=True,
+    fires=lambda s: _requantized(s, 1),
+    holds_back=lambda s: _requantized(s, 3),
+)
+def quantize_into_kernel(
+    op: QuantizeKernel, inner: ByteKernel, operands: Sequence[Node], scale: Node, zero: Node
+) -> Node | None:
+    """quantize(kernel(x)) = the kernel with bytes for its result, once the scale has moved into its epilogue"""
+    offset = uniform(zero)
+    if uniform(scale) != 1 or offset is None or inner.epilogue.join:
+        return None
+    return Node(RequantizingKernel(inner, op.to, offset), operands)
+
+
+def _dequantized(s: Sketch, scale: float) -> Node:
+    return mul(sub(convert(s.x("b 5 3", INT8), FLOAT32), 3), scale)
+
+
+def _numbers(x: _Quantized) -> tuple[float, float] | None:
+    """The zero point and the scale, if each is one known number and they keep the bytes' order and steps."""
+    zero, scale = uniform(x.zero) if x.zero else 0, uniform(x.scale) if x.scale and is_moderate(x.scale) else None
+    return (zero, scale) if scale and scale > 0 and zero is not None and _holds(x.data.dtype, np.array(zero)) else None
+
+
+@FAMILY.rule(
+    "(pool:op x)",
+    exact=True,
+    fires=lambda s: build.apply(Pool("max", (Sweep(), Sweep(3, 2, 1, 1), Sweep())), _dequantized(s, 0.3)),
+    holds_back=lambda s: build.apply(Pool("max", (Sweep(), Sweep(3, 2, 1, 1), Sweep())), _dequantized(s, -0.3)),
+    stage=Stage.ALGEBRA,
+)
+def pool_bytes(op: Pool, x: Node) -> Node | None:
+    """max_pool((x - p) * a) = (max_pool(x) - p) * a, for bytes x and a > 0"""
+    # A window that sees only padding gives -infinity, which no byte stands for.
+    reaches = all(s.dilation == 1 and at_most(s.low, s.size - 1) and at_most(s.high, s.size - 1) for s in op.sweeps)
+    quantized = _quantized(x) if op.reducer == "max" and x.dtype == FLOAT32 and reaches else None
+    if not quantized or not (numbers := _numbers(quantized)):
+        return None
+    return mul(sub(convert(build.apply(op, quantized.data), FLOAT32), numbers[0]), numbers[1])
+
+
+@FAMILY.rule(
+    "(quantize_kernel:op (mul x #factor) #scale #zero)",
+    exact=True,
+    fires=lambda s: Node(QuantizeKernel(INT8), [_dequantized(s, 0.3), constant(0.3, FLOAT32), constant(3, FLOAT32)]),
+    holds_back=lambda s: Node(QuantizeKernel(INT8), [_dequantized(s, 0.3), constant(1, FLOAT32), constant(3, FLOAT32)]),
+    stage=Stage.ALGEBRA,
+)
+def drop_requantization(op: QuantizeKernel, x: Node, factor: Node, scale: Node, zero: Node) -> Node | None:
+    """quantize((x - p) * a) = x, where it quantizes by a and p again"""
+    quantized = _quantized(mul(x, factor))
+    same = quantized and quantized.data.dtype == op.to and _numbers(quantized) == (uniform(zero), uniform(scale))
+    return quantized.data if quantized and same else None
 
 
 def _quantized_sum(s: Sketch, scale_shape: str) -> Node:

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "gemm.h"
+#include "quantize.h"
 #include "window.h"
 
 #if defined(EAVES_NEON) && defined(__linux__)
@@ -203,7 +204,13 @@ class ByteConv {
     weight_sums_ = call.input<uint32_t>(rows * row, DType::kInt32);
     offsets_ = weight_sums_ + row;
     if (rows == 3) weight_zeros_ = offsets_ + row;
-    sink_ = Sink::result(call, windows_.count(), groups_ * columns_);
+    if (call.result().dtype == DType::kFloat32) {
+      sink_ = Sink::result(call, windows_.count(), groups_ * columns_);
+      return;
+    }
+    sink_ = Sink::read(call, windows_.count(), groups_ * columns_);
+    require(sink_.join == Join::kNone, "a quantized result cannot be joined");
+    quantized_ = Quantized(call, product({windows_.count(), groups_, columns_}), call.number());
   }
 
   void run(const Threads& threads) const {
@@ -292,7 +299,21 @@ class ByteConv {
         store(results + i * kBlockColumns + j, __builtin_convertvector(bits_as<IntVec>(sum), Vec));
       }
     }
+    if (quantized_) return quantize(results, first, rows, group * columns_ + column, width);
     sink_.at(first, group * columns_ + column).write(results, kBlockColumns, rows, width);
+  }
+
+  void quantize(float* tile, Index first, Index rows, Index column, Index width) const {
+    Sink in_place = sink_;
+    in_place.data = tile;
+    in_place.stride = kBlockColumns;
+    if (in_place.scale != nullptr) in_place.scale += column;
+    if (in_place.bias != nullptr) in_place.bias += column;
+    in_place.write(tile, kBlockColumns, rows, width);
+    for (Index row = 0; row < rows; row++) {
+      quantized_.write((first + row) * sink_.stride + column, width,
+                       [x = tile + row * kBlockColumns](Index i, auto /*lanes*/) EAVES_LAMBDA { return load(x + i); });
+    }
   }
 
   Windows windows_;
@@ -302,6 +323,7 @@ class ByteConv {
   const uint8_t *image_ = nullptr, *weights_ = nullptr;
   const uint32_t *weight_sums_ = nullptr, *offsets_ = nullptr, *weight_zeros_ = nullptr;
   Sink sink_;
+  Quantized quantized_;
 };
 
 }  // namespace

@@ -169,13 +169,13 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   tile.c_stride = direct ? sink->stride : target.c_stride;
   tile.term_stride = target.add ? target.c_stride : tile.c_stride;
   if (direct) tile.low = sink->low(), tile.high = sink->high();
-  const auto turns = static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)), 1));
+  const auto calls = static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)), 1));
   tile.ahead_step =
-      std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / turns + 1, kCacheLine);
-  const Index ahead_per_turn = tile.ahead_step * (pass.length / 2) * pass.segments;
+      std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / calls + 1, kCacheLine);
+  const Index ahead_per_call = tile.ahead_step * (pass.length / 2) * pass.segments;
   // The last tiles are a row lower, rather than the very last one being a row or two high, which is slow.
   const Index spare = tiles * kTileRows - a.count;
-  for (Index number = 0, row = 0, turn = 0; number < tiles; number++) {
+  for (Index number = 0, row = 0, call = 0; number < tiles; number++) {
     const Index left = tiles - number;
     const Index rows = spare > tiles ? ceil_div(a.count - row, left) : left > spare ? kTileRows : kTileRows - 1;
     if (a.table != nullptr) {
@@ -185,13 +185,13 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
     }
     if (other != nullptr) prefetch_tile(other + row * sink->stride, sink->stride, rows, columns);
     float* const sums = c + (direct || target.keeps_rows ? row * tile.c_stride : 0);
-    for (Index panel = 0; panel < panels; turn++) {
+    for (Index panel = 0; panel < panels; call++) {
       const Index width = std::min<Index>(panels - panel, panels_per_tile(static_cast<int>(rows)));
       tile.b = b.data + panel * tile.b_panel_bytes;
       tile.c = sums + panel * kPanel;
       if (term != nullptr) tile.term = term + row * tile.term_stride + panel * kPanel;
       if (bias != nullptr) tile.bias = bias + panel * kPanel;
-      tile.ahead = ahead.start + turn % kBlockPanels * ahead.panel_bytes + turn / kBlockPanels * ahead_per_turn;
+      tile.ahead = ahead.start + call % kBlockPanels * ahead.panel_bytes + call / kBlockPanels * ahead_per_call;
       kernels[(rows - 1) * kBlockPanels + width - 1](tile);
       panel += width;
     }

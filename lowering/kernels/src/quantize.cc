@@ -1,6 +1,5 @@
-// Rounding to 8 bits: clamp(round(x / scale) + zero).
-#include "call.h"
-#include "simd.h"
+// Quantizing floats, or the sum of two quantized tensors, with a scale.
+#include "quantize.h"
 
 namespace eaves {
 namespace {
@@ -9,16 +8,16 @@ namespace {
 template <class Value>
 void store_quantized(Call& call, Index count, Value value) {
   constexpr Index kPiece = 1024;
-  const bool is_signed = call.result().dtype == DType::kInt8;
-  const Vec scale = splat(*call.input(1)), zero = splat(*call.input(1));
-  const Vec low = splat(is_signed ? -128 : 0), high = low + 255;
-  auto* result = call.output<uint8_t>(count, is_signed ? DType::kInt8 : DType::kUint8);
+  const float scale = *call.input(1);
+  const Quantized result(call, count, *call.input(1));
   call.threads().in_runs(ceil_div(count, kPiece), kPiece, [&](Index begin, Index end) {
-    const Index first = begin * kPiece;
-    each_vector(std::min(end * kPiece, count) - first, [=](Index i, auto lanes) EAVES_LAMBDA {
-      const Vec steps = at_most(at_least(rounded(value(first + i, lanes) / scale) + zero, low), high);
-      store(result + first + i, __builtin_convertvector(steps == steps ? steps : Vec{}, IntVec), lanes);
-    });
+    const Index first = begin * kPiece, length = std::min(end * kPiece, count) - first;
+    // The division takes longer than all the rest.
+    if (scale == 1) {
+      result.write(first, length, [=](Index i, auto lanes) EAVES_LAMBDA { return value(first + i, lanes); });
+    } else {
+      result.write(first, length, [=](Index i, auto lanes) EAVES_LAMBDA { return value(first + i, lanes) / scale; });
+    }
   });
 }
 

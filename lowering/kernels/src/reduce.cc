@@ -152,6 +152,53 @@ EAVES_INLINE void write_rows(const Sink& sink, Index begin, Index end, Index col
   }
 }
 
+// Calls `body(number, pixels, each_pixel)` for each window. The last two cover the taps that lie in the image.
+template <class T, class Body>
+void each_window(const Threads& threads, const Windows& windows, const T* image, Body body) {
+  const Index channels = windows.channels;
+  const Sweep &z = windows.z, &y = windows.y, &x = windows.x;
+  threads.in_runs(windows.count(), std::min<Index>(windows.taps(), 64) * channels, [&](Index begin, Index end) {
+    Windows::Position at = windows.position(begin);
+    for (Index number = begin; number < end; number++, windows.advance(at)) {
+      const Index z0 = z.first_tap(at.z), z1 = z.end_tap(at.z), y0 = y.first_tap(at.y), y1 = y.end_tap(at.y);
+      const Index x0 = x.first_tap(at.x), x1 = x.end_tap(at.x);
+      body(number, (z1 - z0) * (y1 - y0) * (x1 - x0), [&](auto visit) EAVES_LAMBDA {
+        for (Index i = z0; i < z1; i++) {
+          for (Index j = y0; j < y1; j++) {
+            const T* line = image + windows.line(at, i, j);
+            for (Index k = x0; k < x1; k++) visit(line + x.place(at.x, k) * channels);
+          }
+        }
+      });
+    }
+  });
+}
+
+template <class Byte>
+void max_pool(Call& call, const Windows& windows, DType dtype) {
+  constexpr Index kRun = 16;
+  typedef Byte Run __attribute__((vector_size(kRun)));  // NOLINT(modernize-use-using)
+  const Index channels = windows.channels;
+  const Byte* image = call.input<Byte>(windows.elements(), dtype);
+  Byte* result = call.output<Byte>(product({windows.count(), channels}), dtype);
+  each_window(call.threads(), windows, image, [&](Index number, Index /*pixels*/, auto each_pixel) EAVES_LAMBDA {
+    const auto reduce = [&](Index first, auto zeros) EAVES_LAMBDA {
+      using Bytes = decltype(zeros);
+      Bytes top = zeros + std::numeric_limits<Byte>::min();
+      each_pixel([&](const Byte* pixel) EAVES_LAMBDA {
+        const auto x = read<Bytes>(pixel + first);
+        top = x > top ? x : top;
+      });
+      std::memcpy(result + number * channels + first, &top, sizeof top);
+    };
+    for (Index first = 0; channels < kRun && first < channels; first++) reduce(first, Byte{});
+    // The last run overlaps the one before it.
+    for (Index first = 0; channels >= kRun && first < channels; first += kRun) {
+      reduce(std::min(first, channels - kRun), Run{});
+    }
+  });
+}
+
 }  // namespace
 
 void reduce(Call& call) {
@@ -166,29 +213,18 @@ void reduce(Call& call) {
 void pool(Call& call) {
   const auto reducer = call.choice<Reducer>();
   const Windows windows = Windows::read(call);
+  if (call.result().dtype != DType::kFloat32) {
+    require(reducer == Reducer::kMax, "bytes have only a max pool");
+    return call.result().dtype == DType::kInt8 ? max_pool<int8_t>(call, windows, DType::kInt8)
+                                               : max_pool<uint8_t>(call, windows, DType::kUint8);
+  }
   const float* image = call.input(windows.elements());
   float* result = call.output(product({windows.count(), windows.channels}));
   const Index channels = windows.channels, taps = windows.taps();
-  const Sweep &z = windows.z, &y = windows.y, &x = windows.x;
   with_reducer(reducer, [&](auto combine) {
-    call.threads().in_runs(windows.count(), std::min<Index>(taps, 64) * channels, [&](Index begin, Index end) {
-      Windows::Position at = windows.position(begin);
-      for (Index number = begin; number < end; number++, windows.advance(at)) {
-        const Index z0 = z.first_tap(at.z), z1 = z.end_tap(at.z), y0 = y.first_tap(at.y), y1 = y.end_tap(at.y);
-        const Index x0 = x.first_tap(at.x), x1 = x.end_tap(at.x), inside = (z1 - z0) * (y1 - y0) * (x1 - x0);
-        const auto each_pixel = [&](auto body) EAVES_LAMBDA {
-          for (Index i = z0; i < z1; i++) {
-            for (Index j = y0; j < y1; j++) {
-              const float* line = image + windows.line(at, i, j);
-              for (Index k = x0; k < x1; k++) body(line + x.place(at.x, k) * channels);
-            }
-          }
-        };
-        const float factor = reciprocal(reducer == Reducer::kMean         ? taps
-                                        : reducer == Reducer::kMeanInside ? inside
-                                                                          : 1);
-        down_columns(channels, combine, each_pixel, kElement, factor, result + number * channels);
-      }
+    each_window(call.threads(), windows, image, [&](Index number, Index inside, auto each_pixel) EAVES_LAMBDA {
+      const float factor = reciprocal(reducer == Reducer::kMean ? taps : reducer == Reducer::kMeanInside ? inside : 1);
+      down_columns(channels, combine, each_pixel, kElement, factor, result + number * channels);
     });
   });
 }

@@ -20,13 +20,13 @@ constexpr Index kMaxLanes = 64;
 // Waits for something that should take moments. On a crowded machine the other thread may need this core for it.
 template <class Done>
 void spin_until(const Done& done) {
-  for (unsigned turn = 1; !done(); turn++) {
+  for (unsigned spins = 1; !done(); spins++) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     asm volatile("yield");
 #endif
-    if (turn % 256 == 0) std::this_thread::yield();
+    if (spins % 256 == 0) std::this_thread::yield();
   }
 }
 

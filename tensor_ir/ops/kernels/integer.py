@@ -78,6 +78,25 @@ class QuantizeKernel(Kernel, kind="quantize_kernel"):
 
 
 @dataclass(frozen=True)
+class RequantizingKernel(Kernel, kind="requantizing_kernel"):
+    """`QuantizeKernel`, with a scale of 1, of what `inner` gives for the operands. The floats are never stored."""
+
+    traits = Trait.ROUNDS | Trait.DECIDES
+    inner: ByteKernel
+    to: DType
+    zero: float
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(isinstance(self.inner, ByteKernel) and not self.inner.epilogue.join, "{} is not known", self)
+        require(self.to in BYTES, "cannot quantize to {}", self.to)
+        return TensorType(self.to, self.inner.infer(*operands).shape)
+
+    def expand(self, *operands: Node) -> Node:
+        numbers = (build.constant(number, FLOAT32) for number in (1, self.zero))
+        return QuantizeKernel(self.to).expand(self.inner.expand(*operands), *numbers)
+
+
+@dataclass(frozen=True)
 class QuantizedSumKernel(Kernel, kind="quantized_sum_kernel"):
     """`QuantizeKernel` of (a - its zero) * its scale + (b - its zero) * its scale, for bytes a and b.
 

@@ -8,6 +8,7 @@ from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
+from tensor_ir.ops.kernels.integer import BYTES
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS
 from tensor_ir.ops.movement import Concat, Transpose
 from tensor_ir.ops.reduction import Reduce
@@ -60,8 +61,10 @@ class PlainKernel(Kernel, kind="plain_kernel"):
 
     def runs(self, x: TensorType) -> bool:
         match self.op:
-            case Pool(sweeps=sweeps):
+            case Pool(reducer, sweeps):
                 fits = 0 < x.rank - 2 <= MAX_SWEEPS and sweeps[0] == sweeps[-1] == Sweep()
+                if reducer == "max" and x.dtype in BYTES:
+                    return fits
             case Reduce(reducer, axes):
                 between = range(min(axes, default=0), max(axes, default=0))
                 fits = reducer != "prod" and bool(axes) and all(a in axes or x.shape[a] == 1 for a in between)

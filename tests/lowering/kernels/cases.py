@@ -15,7 +15,14 @@ from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.composite import Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue
-from tensor_ir.ops.kernels.integer import BYTES, QUAD, ByteKernel, QuantizedSumKernel, QuantizeKernel
+from tensor_ir.ops.kernels.integer import (
+    BYTES,
+    QUAD,
+    ByteKernel,
+    QuantizedSumKernel,
+    QuantizeKernel,
+    RequantizingKernel,
+)
 from tensor_ir.ops.kernels.matmul import (
     BottleneckKernel,
     ConvKernel,
@@ -249,6 +256,17 @@ def scaled_byte_conv(c):
     return Node(replace(op, epilogue=epilogue), [*operands, scale, *node.inputs[4 + node.op.epilogue.scale :]])
 
 
+def requantizing_conv(c):
+    """The scales are powers of two and the biases whole, as a fused multiply-add could otherwise tip a tie."""
+    op, *operands = _byte_operands(c)
+    c.tolerance, columns = 0, op.groups * op.columns
+    scale = np.ldexp(np.float32(1), [-c.between(4, 12) for _ in range(columns)])
+    bias = np.array([c.between(-50, 50) for _ in range(columns)], np.float32)
+    epilogue = Epilogue(scale=True, bias=True, activation=c.pick("", "clip"), alpha=-20, beta=90)
+    kernel = RequantizingKernel(replace(op, epilogue=epilogue), c.pick(*BYTES), float(c.between(0, 127)))
+    return Node(kernel, [*operands, c.given(scale), c.given(bias)])
+
+
 def quantize(c):
     to, scale, c.tolerance = c.pick(*BYTES), np.float32(c.pick(0.25, 1, 0.1, 0.0173)), 0
     x = c.data(c.width(c.pick(2, 900)), scale=100 * scale)
@@ -371,6 +389,12 @@ def pool(c):
     return Node(PlainKernel(Pool(reducer, (Sweep(), *sweeps, Sweep()))), [c.data(*shape, c.width())])
 
 
+def byte_pool(c):
+    (sweeps, shape), dtype, c.tolerance = c.windows(), c.pick(*BYTES), 0
+    x = _bytes(c, (*shape, c.width()), np.iinfo(dtype).min, np.iinfo(dtype).max, dtype)
+    return Node(PlainKernel(Pool("max", (Sweep(), *sweeps, Sweep()))), [c.given(x)])
+
+
 def reduce(c):
     middle, inner = c.pick(
         ((c.width(9),), ()), ((3, 6000), ()), ((4, 1, 5), (c.width(),)), ((600,), (c.width(1),)), ((130,), (3, 101))
@@ -395,7 +419,7 @@ def concat(c):
 
 _MAKERS = (
     *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather),
-    *(byte_conv, scaled_byte_conv, quantize, quantized_sum),
+    *(byte_conv, scaled_byte_conv, requantizing_conv, byte_pool, quantize, quantized_sum),
     *(attention, attention_of_views, grouped_attention, rotary, recurrent),
     *(norm, group_norm, softmax, pool, reduce, transpose, concat),
 )
