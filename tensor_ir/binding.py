@@ -9,8 +9,10 @@ import numpy as np
 from tensor_ir.dims import Dim, SymbolicDim, substitute, symbol_name, symbols
 from tensor_ir.errors import InvalidInputError
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import require
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.leaves import Parameter
+from tensor_ir.ops.window import Pool
 from tensor_ir.types import Array, DType, TensorType, is_float
 from tensor_ir.weights import Weight
 
@@ -71,7 +73,13 @@ def bind_graph(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
 
     def bound(node: Node, operands: list[Node]) -> Node:
         op = bind(node.op, sizes).with_regions([bind_graph(region, sizes) for region in node.op.regions])
-        return Node(op, operands)
+        copy = Node(op, operands)
+        if isinstance(op, Pool):
+            # Its symbolic size holds only if a window fits. Otherwise formats differ on how many there are.
+            sides = zip(node.shape, copy.shape, strict=True)
+            lost = any(old != new == 0 and sweep.stride > 1 for (old, new), sweep in zip(sides, op.sweeps, strict=True))
+            require(not lost, "a pool's window is larger than {}; give these sizes as fixed ones", operands[0].type)
+        return copy
 
     return graph.rebuild(bound)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tensor_ir.binding import bind
-from tensor_ir.dims import Dim, SymbolicDim, substitute, symbol_name, symbols
+from tensor_ir.dims import Dim, SymbolicDim, at_most, substitute, symbol_name, symbols
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.movement import Broadcast, Concat, Reshape
@@ -25,6 +25,7 @@ def candidate_sizes(graph: Graph, given: Mapping[str, int], round_: int) -> Iter
     links = _links(graph, given, set(axes))
     free = {name: axis for name, axis in axes.items() if name not in links}
     windows = any(isinstance(node.op, Conv | Pool) for node in graph.nodes)
+    pooled = {dim for node in graph.nodes if isinstance(node.op, Pool) for dim in node.shape if symbols(dim) & {*free}}
     seen = []
     for chosen in _plans(free, round_, windows):
         dims = {name: substitute(links[name], chosen) if name in links else chosen[name] for name in axes}
@@ -33,7 +34,8 @@ def candidate_sizes(graph: Graph, given: Mapping[str, int], round_: int) -> Iter
             continue
         seen.append(sizes)
         chosen_elements = sum(bind(type_, sizes).size for type_ in dynamic) if free else 0
-        if chosen_elements <= _MAX_CHOSEN_ELEMENTS:
+        pooled_away = any(at_most(substitute(dim, sizes), 0) for dim in pooled)
+        if chosen_elements <= _MAX_CHOSEN_ELEMENTS and not pooled_away:
             yield sizes
 
 

@@ -82,4 +82,7 @@ class LayerNorm(OverAxes, kind="layer_norm"):
     def expand(self, x: Node) -> Node:
         wide = _in_full_precision(x)
         centred = build.sub(wide, build.reduce("mean", wide, self.axes))
-        return build.convert(RmsNorm(self.axes, self.epsilon).expand(centred), x.dtype)
+        # The mean's rounding error is all that is left of equal values, and a small epsilon would magnify it.
+        error = build.reduce("mean", centred, self.axes)
+        power = build.add(build.reduce("mean", build.mul(centred, centred), self.axes), self.epsilon)
+        return build.convert(build.mul(build.sub(centred, error), build.call("rsqrt", power)), x.dtype)

@@ -1,12 +1,12 @@
 """Passing a node through as an `Opaque` op.
 
 The payload is the `NodeProto` without names: each input is "x" and each output "y", or "" where it is left out.
-The op's bodies stand for its graph attributes in order, which hold only the declared types of a Loop's stacked
-outputs. The operands are the inputs that are present, then the captures. An op with several outputs has a
-`TupleType` with an item for each, left out or not.
+The op's bodies stand for its graph attributes in order, which hold only the declared input and output types of a
+Loop that stacks results. The operands are the inputs that are present, then the captures. An op with several outputs
+has a `TupleType` with an item for each, left out or not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -17,13 +17,12 @@ from eaves.frontends.onnx.scope import Call, Context
 from eaves.frontends.onnx.structure import graph_attributes
 from eaves.frontends.onnx.types import declared_type, type_from_onnx, type_to_onnx
 from tensor_ir import build
-from tensor_ir.dims import is_static
 from tensor_ir.errors import TypeRuleError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.leaves import ConstantOp
-from tensor_ir.types import BOOL, INT64, OpaqueType, TensorType, TupleType, Type
+from tensor_ir.types import BOOL, INT64, MAX_RANK, OpaqueType, TensorType, TupleType, Type
 
 _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout"}
@@ -78,8 +77,10 @@ def opaque(
 def _record_stacked_types(call: Call, loop: onnx.NodeProto) -> None:
     """After zero iterations, a runtime has only these to take the shapes of the results from."""
     body = graph_attributes(call.node)[0]
-    for value in body.outputs[len(body.inputs) - 1 :]:
-        next(each.g for each in loop.attribute if each.HasField("g")).output.add(type=declared_type(value))
+    if len(body.outputs) >= len(body.inputs):
+        record = next(each.g for each in loop.attribute if each.HasField("g"))
+        for values, protos in ((body.inputs, record.input), (body.outputs, record.output)):
+            protos.extend(onnx.ValueInfoProto(type=declared_type(value)) for value in values)
 
 
 def _operands(call: Call) -> list[Node]:
@@ -91,13 +92,16 @@ def _operands(call: Call) -> list[Node]:
 
 
 def _declared(call: Call, value: ir.Value) -> Type:
-    """The type that the file states. Its sizes are often stale, so they count only where no input's size can vary."""
+    """The type that the file states, but for its sizes: they are often stale, and runtimes do not hold to them."""
     context = call.scope.context
     type_ = type_from_onnx(declared_type(value), lambda *_: context.fresh_symbol())
-    steady = all(isinstance(node.type, TensorType) and is_static(node.shape) for node in call.operands)
-    if isinstance(type_, TensorType) and (call.signature is not None or not steady):
-        return type_.with_shape(tuple(context.fresh_symbol() for _ in type_.shape))
-    return type_
+    return with_unknown_sizes(type_, context)
+
+
+def with_unknown_sizes(type_: Type, context: Context, axes: Container[int] = range(MAX_RANK)) -> Type:
+    if not isinstance(type_, TensorType):
+        return type_
+    return type_.with_shape(tuple(context.fresh_symbol() if n in axes else dim for n, dim in enumerate(type_.shape)))
 
 
 def _inferred_types(call: Call, node: onnx.NodeProto, suspected: TypeRuleError | None) -> list[Type | None]:

@@ -285,7 +285,7 @@ class Scope:
                 raise InvalidModelError(f"node {name!r} ({node.op_type}) is invalid: {error}") from error
         if refusals:
             raise RefusedNodesError(refusals)
-        outputs = [self._lookup(value) for value in graph.outputs]
+        outputs = [self.lookup(value) for value in graph.outputs]
         if None in outputs:
             raise TypeRuleError(f"graph {graph.name!r} returns an input that was left out")
         return [node for node in outputs if node is not None]
@@ -299,7 +299,7 @@ class Scope:
         type_ = OpaqueType("string tensor", ir.serde.serialize_value(value).type.SerializeToString())
         return Node(Opaque("Constant", node.SerializeToString(), type_))
 
-    def _lookup(self, value: ir.Value) -> Node | None:
+    def lookup(self, value: ir.Value) -> Node | None:
         if value in self.values:
             return self.values[value]
         if value.const_value is not None and value.is_initializer() and not self._bound_outside(value):
@@ -308,14 +308,14 @@ class Scope:
             return self.values[value]
         if self.parent is None:
             raise _InputRefusedError
-        outer = self.parent._lookup(value)
+        outer = self.parent.lookup(value)
         return self.region.capture(outer) if self.region and outer else outer
 
     def _bound_outside(self, value: ir.Value) -> bool:
         return self.parent is not None and (value in self.parent.values or self.parent._bound_outside(value))
 
     def _read_node(self, node: ir.Node, name: str) -> None:
-        inputs = [None if value is None else self._lookup(value) for value in node.inputs]
+        inputs = [None if value is None else self.lookup(value) for value in node.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
         attributes = {

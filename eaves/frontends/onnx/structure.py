@@ -96,6 +96,13 @@ def graph_attributes(node: ir.Node) -> list[ir.Graph]:
     return graphs
 
 
+def captured_values(node: ir.Node) -> list[ir.Value]:
+    """What the node's subgraphs read from outside it."""
+    inside = [graph for body in graph_attributes(node) for graph in (body, *body.subgraphs())]
+    read = (value for graph in inside for each in graph for value in each.inputs)
+    return list(dict.fromkeys(value for value in read if value is not None and value.graph not in inside))
+
+
 def inner_graphs(node: ir.Node, model: ir.Model) -> list[ir.Graph]:
     """The node's subgraphs, and the body of the function that it calls."""
     function = model.functions.get(node.op_identifier())

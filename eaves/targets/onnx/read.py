@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from eaves.frontends.onnx.expand import expand, inline_local_function
-from eaves.frontends.onnx.opaque import opaque
+from eaves.frontends.onnx.opaque import opaque, with_unknown_sizes
 from eaves.frontends.onnx.ops.control import taken_branch
+from eaves.frontends.onnx.ops.pools import doubtful_axes
 from eaves.frontends.onnx.ops.shapes import shape_dims
 from eaves.frontends.onnx.region import Items, is_fixed
 from eaves.frontends.onnx.scope import Call, CannotConvertError
@@ -57,7 +58,9 @@ def convert_or_pass(call: Call) -> Sequence[Node | None]:
     used = [each for value, each in named if each and (value.uses() or value.is_graph_output())]
     if all(each for _, each in named) and _worth_converting(call, used):
         return results
-    passed = opaque(call, [result.type if result else None for result in results], movable=not _is_quantized(call))
+    doubtful = doubtful_axes(call)
+    types = [with_unknown_sizes(each.type, call.scope.context, doubtful) if each else None for each in results]
+    passed = opaque(call, types, movable=not _is_quantized(call))
     if call.label == "Shape" and isinstance(call[0].type, TensorType):
         call.scope.context.shape_values.record(passed[0], np.array(shape_dims(call), object))
     return passed

@@ -259,7 +259,10 @@ void row_norm(Call& call) {
   call.threads().in_runs(rows, columns, [&](Index begin, Index end) {
     write_rows(sink, begin, end, columns, [&](Index row) EAVES_LAMBDA {
       const auto element = [x = input + row * columns](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes); };
-      const Vec mean = splat(centred ? along_row(columns, Sum{}, element)[0] / count : 0);
+      // Summed from the first element, equal values have exactly their mean, and so a norm of 0.
+      const float first = input[row * columns];
+      const auto shifted = [&](Index i, auto lanes) EAVES_LAMBDA { return element(i, lanes) - first; };
+      const Vec mean = splat(centred ? first + along_row(columns, Sum{}, shifted)[0] / count : 0);
       const Vec squares = along_row(columns, Sum{}, [&](Index i, auto lanes) EAVES_LAMBDA {
         const Vec x = element(i, lanes) - mean;
         return x * x;

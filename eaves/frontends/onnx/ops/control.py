@@ -1,19 +1,22 @@
 """If, Loop and Scan."""
 
+import onnx
 import onnx_ir as ir
 
 from eaves.frontends.onnx.ops.common import flip, move_axis, scalar, stack
 from eaves.frontends.onnx.ops.loops import Loop, pick
 from eaves.frontends.onnx.region import Region
 from eaves.frontends.onnx.scope import Call, CannotConvertError, Scope, converts, normal_axis, require_tensors
+from eaves.frontends.onnx.structure import captured_values
+from eaves.frontends.onnx.types import code_of, declared_type, dtype_of, type_to_onnx
 from tensor_ir import build
 from tensor_ir.dims import is_static, maximum
-from tensor_ir.errors import InvalidModelError
+from tensor_ir.errors import InvalidModelError, TypeRuleError
 from tensor_ir.fold import compact_weight, constant_value
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.control import If
-from tensor_ir.types import BOOL
+from tensor_ir.types import BOOL, TensorType
 
 
 def taken_branch(call: Call) -> ir.Graph | None:
@@ -63,12 +66,37 @@ def _iteration_of(call: Call, scope: Scope, iteration: Node, state: list[Node]) 
 def _loop(call: Call) -> list[Node]:
     flag = build.reshape(call[1], ()) if call.optional(1) else build.constant(True)
     state = [flag, *(call[position] for position in range(2, len(call.inputs)))]
+    limit = constant_value(call[0]) if call.optional(0) else None
+    never_runs = _flag_value(flag) is False or (limit is not None and limit.max(initial=0) == 0)
+    if never_runs and (empty := _empty_stacks(call)) is not None:
+        return [*state[1:], *empty]
     try:
         return _rolled(call, state)[1:]
     except CannotConvertError:
         if (results := _unrolled(call, state)) is None:
             raise
         return results[1:]
+
+
+def _empty_stacks(call: Call) -> list[Node] | None:
+    """As in ONNX Runtime, an item has the shape that ONNX infers for it from the body, with 0 for each unknown size."""
+    body = call.attr("body")
+    proto = ir.serde.serialize_graph(body)
+    for value in captured_values(call.node):
+        if outer := call.scope.lookup(value):
+            declared = value.is_graph_input() and value.graph is call.scope.context.model.graph
+            proto.input.add(name=value.name, type=declared_type(value) if declared else type_to_onnx(outer.type))
+    for own, first in zip(proto.input[2:], call.inputs[2:], strict=False):
+        if first and isinstance(first.type, TensorType):
+            own.type.tensor_type.elem_type = code_of(first.dtype)
+    opsets = [onnx.helper.make_opsetid(*entry) for entry in call.scope.opsets.items()]
+    try:
+        inferred = onnx.shape_inference.infer_shapes(onnx.helper.make_model(proto, opset_imports=opsets))
+        items = [value.type.tensor_type for value in inferred.graph.output[len(body.inputs) - 1 :]]
+        shapes = ([max(dim.dim_value, 0) for dim in item.shape.dim] for item in items)
+        return [build.full((0, *shape), 0, dtype_of(x.elem_type)) for shape, x in zip(shapes, items, strict=True)]
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, TypeRuleError):
+        return None
 
 
 def _source(flag: Node) -> Node:

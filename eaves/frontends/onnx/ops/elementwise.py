@@ -9,8 +9,9 @@ import numpy as np
 from eaves.frontends.onnx.ops.common import select, widen
 from eaves.frontends.onnx.scope import Call, converts
 from tensor_ir import build
+from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
-from tensor_ir.types import BOOL, FLOAT64, is_float
+from tensor_ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float
 
 _SAME_NAME = (
     *("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Not", "Relu", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log"),
@@ -78,8 +79,33 @@ def _bit_shift(call: Call) -> Node:
 @converts("Pow")
 def _pow(call: Call) -> Node:
     base, exponent = _operands(call)
-    dtype = FLOAT64 if is_float(exponent.dtype) and not is_float(base.dtype) else base.dtype
-    return build.convert(build.call("pow", build.convert(base, dtype), build.convert(exponent, dtype)), base.dtype)
+
+    def power(exponent: Node, dtype: DType) -> Node:
+        return build.call("pow", build.convert(base, dtype), build.convert(exponent, dtype))
+
+    if is_float(exponent.dtype) and not is_float(base.dtype):
+        result = power(exponent, FLOAT64)
+    elif _fits(exponent, base.dtype):
+        result = power(exponent, base.dtype)
+    elif is_float(exponent.dtype):
+        result = power(exponent, FLOAT64 if exponent.dtype == FLOAT64 else FLOAT32)
+    elif is_float(base.dtype):
+        # As a float, a large odd exponent is even, and a negative base would lose its sign.
+        odd, dtype = build.call("rem", exponent, 2), widen(base).dtype
+        result = build.mul(power(build.sub(exponent, odd), dtype), power(odd, dtype))
+    else:
+        result = power(exponent, INT64)
+    return build.convert(result, base.dtype)
+
+
+def _fits(x: Node, dtype: DType) -> bool:
+    """Whether converting is known to keep every value."""
+    if np.can_cast(x.dtype, dtype):
+        return True
+    if (weight := compact_weight(x)) is None or (values := weight.small) is None:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.array_equal(values.astype(dtype).astype(x.dtype), values))
 
 
 @converts("IsInf")

@@ -9,7 +9,7 @@ from eaves.frontends.onnx.ops.shapes import target_shape
 from eaves.frontends.onnx.ops.windows import reach, slide, stated_sweeps, sweeps_of
 from eaves.frontends.onnx.scope import Call, CannotConvertError, converts, fixed
 from tensor_ir import build
-from tensor_ir.dims import Dim, maximum, minimum, product
+from tensor_ir.dims import Dim, at_most, maximum, minimum, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.indexing import Scatter
@@ -26,11 +26,39 @@ def _rounded_up(sweep: Sweep, length: Dim) -> Sweep:
     return replace(sweep, high=maximum((count - 1) * sweep.stride + reach(sweep) - length - sweep.low, 0))
 
 
+def _overhang(sweep: Sweep, length: Dim) -> Dim:
+    """By how much the first window is larger than the padded input."""
+    return reach(sweep) - length - sweep.low - sweep.high
+
+
+def _rounded_to_zero(sweep: Sweep, length: Dim) -> Sweep:
+    """ONNX's shape inference and ONNX Runtime truncate, so a window that overhangs by less than a stride counts."""
+    overhang = _overhang(sweep, length)
+    counts = isinstance(overhang, int) and 0 < overhang < sweep.stride and length != 0
+    return replace(sweep, high=sweep.high + overhang) if counts else sweep
+
+
+def doubtful_axes(call: Call) -> list[int]:
+    """Those of a pool's axes on which a runtime may give another size than the converter does."""
+    if call.label not in ("MaxPool", "AveragePool", "LpPool"):
+        return []
+    same = call.attr("auto_pad", "").startswith("SAME")
+
+    def doubtful(sweep: Sweep, length: Dim) -> bool:
+        if same:
+            return reach(sweep) > sweep.size  # ONNX Runtime pads as if there were no dilation.
+        may_overhang = not isinstance(length, int) and not at_most(_overhang(sweep, 1), 0)
+        return may_overhang and sweep.stride > 1 and not call.attr("ceil_mode")
+
+    sweeps = zip(_pool_sweeps(call)[0], call[0].shape[2:], strict=True)
+    return [axis for axis, each in enumerate(sweeps, 2) if doubtful(*each)]
+
+
 def _pool_sweeps(call: Call) -> tuple[list[Sweep], list[Sweep]]:
-    """The sweeps with the stated padding, and with what `ceil_mode` adds to it."""
+    """The sweeps with the stated padding, and with what rounding the number of windows adds to it."""
     x = call[0]
     sweeps = sweeps_of(call, x, call.attr("kernel_shape"))
-    return sweeps, list(map(_rounded_up, sweeps, x.shape[2:])) if call.attr("ceil_mode") else sweeps
+    return sweeps, list(map(_rounded_up if call.attr("ceil_mode") else _rounded_to_zero, sweeps, x.shape[2:]))
 
 
 def _pool(reducer: str, x: Node, sweeps: Sequence[Sweep]) -> Node:
@@ -75,7 +103,7 @@ def _average_pool(call: Call) -> Node:
     if stated == sweeps:
         return _pool("mean", x, sweeps)
     if any(sweep.dilation > 1 for sweep in sweeps):
-        raise CannotConvertError("runtimes disagree on how to count a dilated window that ceil_mode lets stick out")
+        raise CannotConvertError("runtimes disagree on how to count a dilated window that sticks out")
     # The stated padding counts, but not the room that rounding up adds.
     beyond = [maximum(sweep.high - own.high, 0) for own, sweep in zip(stated, sweeps, strict=True)]
     high = [sweep.high - extra for sweep, extra in zip(sweeps, beyond, strict=True)]

@@ -80,19 +80,19 @@ def lazy_tensor(weight: Weight, name: str | None = None) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(np.asarray(weight.load(), order="C"), dtype), dtype, shape, name=name)
 
 
-def _with_declared_sizes(graph: ir.Graph, source: onnx.GraphProto) -> ir.Graph:
-    """Where Eaves found no size for one of the last outputs, the size that the source declares stays."""
-    for value, declared in zip(reversed(graph.outputs), reversed(source.output), strict=False):
-        shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
-        if shape is not None and (value.shape is None or len(value.shape) == len(shape)):
-            pairs = zip(value.shape or [None] * len(shape), shape, strict=True)
-            value.shape = ir.Shape([b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs])
+def _with_declared_shapes(graph: ir.Graph, source: onnx.GraphProto) -> ir.Graph:
+    """A loop that never runs shapes its stacked results by what its body declares, so that says what the source did."""
+    if source.output:
+        for value in (value for node in graph for value in node.outputs):
+            value.shape = None
+        for value, declared in zip((*graph.inputs, *graph.outputs), (*source.input, *source.output), strict=True):
+            value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
     return graph
 
 
 def _attribute(proto: onnx.AttributeProto, graphs: Iterator[ir.Graph]) -> ir.Attr:
     if proto.type == proto.GRAPH:
-        return ir.AttrGraph(proto.name, _with_declared_sizes(next(graphs), proto.g))
+        return ir.AttrGraph(proto.name, _with_declared_shapes(next(graphs), proto.g))
     if proto.type == proto.GRAPHS:
         return ir.AttrGraphs(proto.name, [next(graphs) for _ in proto.graphs])
     return ir.serde.deserialize_attribute(proto)
