@@ -1,9 +1,12 @@
 """A model that has been read, with the rules and the costs of its target. It builds artifacts, and checks none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
+
+import onnx_ir
 
 from eaves.frontends.bindings import bind_inputs
 from eaves.frontends.layouts import with_layouts
@@ -61,6 +64,20 @@ class Optimizer:
     def build(self, outcome: Outcome) -> Artifact:
         with self.stages.timed(self.target.build_stage):
             return self.target.build(outcome)
+
+    def translated(self, exposed: Sequence[str] = ()) -> Artifact:
+        """With no rules, but through the reader and the writer. `exposed` names the source's values to give."""
+        shapes, constants = self.bindings.shapes, self.bindings.constants
+        # A copy, as a target may hand back the source itself for the very graph that it read.
+        graph = self.source.read(shapes, constants, self.target, exposed) if exposed else replace(self.graph)
+        return self.build(search(graph, [], self.costs))
+
+    def pass_through(self, nodes: Mapping[onnx_ir.Node, bool]) -> bool:
+        """Read the model again with these nodes untouched, if that changes anything."""
+        if changed := self.target.pass_through(nodes):
+            with self.stages.timed("read"):
+                self.graph = self.target.read(self.source, self.bindings)
+        return changed
 
     def finished(self, artifact: Artifact) -> Artifact:
         if not self.target.attached:

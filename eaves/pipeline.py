@@ -20,7 +20,7 @@ from eaves.stages import Progress
 from eaves.targets.base import Artifact
 from eaves.verify.diagnosis import Diagnosis, Inputs
 from eaves.verify.plain import PlainComparison, compare_with_plain
-from eaves.verify.verifier import Attempt, Verdict, Verifier
+from eaves.verify.verifier import Attempt, Translator, Verdict, Verifier
 from egraph.core.rule import Rule
 from egraph.trace import StageTrace
 from tensor_ir.graph import Graph
@@ -96,7 +96,8 @@ class Job(Optimizer):
         if 0 < len(exact) < len(rules):
             attempts.append(self._attempt("exact rules only", exact))
         with self.stages.timed("verify", announced="reference"):
-            verdict = self.verifier.choose(attempts, self._attempt("no rules", []), fall_back)
+            translator = Translator(self.translated, self.pass_through if self.target.passes_through else None)
+            verdict = self.verifier.choose(attempts, self._attempt("no rules", []), translator, fall_back)
         if self.options.strict:
             verdict.require_passed()
         return verdict

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,11 @@ class _RelaidSource:
         self._source, self._changes = source, changes
         self._inward = {name: change.inverse for name, change in changes.items()}
         self.inputs = {name: self._declared(name, value) for name, value in source.inputs.items()}
+        self.onnx_nodes = source.onnx_nodes and replace(
+            source.onnx_nodes,
+            own_inputs=partial(_converted, changes=self._inward),
+            callers_outputs=partial(_converted, changes=changes),
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
@@ -94,15 +100,22 @@ class _RelaidSource:
             )
 
     def read(
-        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+        self,
+        shapes: Mapping[str, Sequence[int | str]],
+        constants: Mapping[str, Array],
+        dialect: Dialect,
+        exposed: Sequence[str] = (),
     ) -> Graph:
         own_shapes = {name: self._own_shape(name, shape) for name, shape in shapes.items()}
-        self._as_read = graph = self._source.read(own_shapes, _converted(constants, self._inward), dialect)
+        graph = self._source.read(own_shapes, _converted(constants, self._inward), dialect, exposed)
+        if exposed:
+            return self._surrounded(graph, {})
+        self._as_read = graph
         ends = dict.fromkeys([*self.inputs, *graph.output_names])
         for name in self._changes:
             if name not in ends:
                 raise InvalidOptionError(f"layouts: {unknown_name('input or output name', name, ends)}")
-        return self._surrounded(graph)
+        return self._surrounded(graph, self._changes)
 
     def as_onnx(self, graph: Graph) -> OnnxModel:
         own = self._source.as_onnx(self._as_read)
@@ -134,7 +147,7 @@ class _RelaidSource:
             require_fixed_blocks(shape, self._inward[name])
             return [dim for dim in convert_dims(shape, self._inward[name]) if dim is not None]
 
-    def _surrounded(self, graph: Graph) -> Graph:
+    def _surrounded(self, graph: Graph, of_outputs: Mapping[str, LayoutChange]) -> Graph:
         """The graph between the conversions, which the search may then dissolve."""
         parameters, entries = dict(zip(graph.input_types, graph.inputs, strict=True)), {}
         for name, node in parameters.items():
@@ -149,7 +162,7 @@ class _RelaidSource:
         return replace(
             inner,
             inputs=tuple(parameters.values()),
-            outputs=tuple(self._transformed(name, node, self._changes) for name, node in outputs),
+            outputs=tuple(self._transformed(name, node, of_outputs) for name, node in outputs),
             defaults={name: self._default(name, weight) for name, weight in graph.defaults.items()},
         )
 

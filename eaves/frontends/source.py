@@ -1,6 +1,7 @@
 """What the pipeline and the verifier need of a model, whatever its format."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -30,6 +31,18 @@ class OversizedRunError(CannotRunError):
     """A run was not made, as it would take too much memory."""
 
 
+@dataclass(frozen=True)
+class OnnxNodes:
+    """The ONNX model that a source is read from, which can be run and compared node by node."""
+
+    file: OnnxModel
+    is_original: bool = True
+    """Not if an exporter made it from the original, and may have changed the meaning."""
+    own_inputs: Run = dict
+    """From the caller's layouts to the model's."""
+    callers_outputs: Run = dict
+
+
 class Dialect:
     """What a target can take from a reader. By default that is the IR's own ops."""
 
@@ -55,13 +68,20 @@ class Source(Protocol):
         """The inputs that can be fed, as the model declares them. ONNX's types can say what every format's do."""
 
     @property
+    def onnx_nodes(self) -> OnnxNodes | None: ...
+
+    @property
     def ops(self) -> dict[str, int]:
         """Nodes by op, in the format's own terms."""
 
     def read(
-        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+        self,
+        shapes: Mapping[str, Sequence[int | str]],
+        constants: Mapping[str, Array],
+        dialect: Dialect,
+        exposed: Sequence[str] = (),
     ) -> Graph:
-        """The model as a graph."""
+        """The model as a graph. `exposed` names values of `onnx_nodes` to give in place of its outputs."""
 
     def as_onnx(self, graph: Graph) -> OnnxModel:
         """The model whose opset and interface the ONNX writer keeps. `graph` is what `read` gave."""

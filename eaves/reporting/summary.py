@@ -50,7 +50,7 @@ def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> 
         profile=job.target.profile_name,
         measurement=comparison.measurement,
         warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
-        notes=[*_notes_on_defaults(job), *artifact.notes, *comparison.notes],
+        notes=[*_notes_on_defaults(job), *verdict.notes, *artifact.notes, *comparison.notes],
     )
 
 

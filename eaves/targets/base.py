@@ -23,6 +23,7 @@ from tensor_ir.tied_weights import share_tied_weights
 
 if TYPE_CHECKING:
     import onnx
+    import onnx_ir
 
     from lowering.runtime.program import Program
 
@@ -47,6 +48,10 @@ class Artifact(ABC):
     @abstractmethod
     def open(self, optimized: bool = False) -> Run:
         """To be checked or, if `optimized`, to be timed as it would be deployed."""
+
+    def open_by_node(self, time_limit: float | None) -> Run:
+        """To be checked against an original that has a node for which ONNX Runtime has no kernel."""
+        return self.open()
 
     @abstractmethod
     def save(self, path: Path, report: Report) -> list[Path]:
@@ -98,6 +103,8 @@ class Target(Dialect, ABC):
     """Whether its artifacts can run here as they will be deployed, and so be timed."""
     least_tolerance = 0.0
     """The error that its own arithmetic may add."""
+    passes_through = False
+    """Whether it can leave an ONNX node as it is."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -110,6 +117,13 @@ class Target(Dialect, ABC):
 
     def read(self, source: Source, bindings: Bindings) -> Graph:
         return share_tied_weights(source.read(bindings.shapes, bindings.constants, self))
+
+    def pass_through(self, nodes: Mapping[onnx_ir.Node, bool]) -> bool:
+        """Leave these nodes untouched from the next `read` on. Each comes with whether its results' sizes are in doubt.
+
+        Gives whether that changes anything.
+        """
+        return False
 
     @abstractmethod
     def costs(self) -> CostModel:

@@ -1,11 +1,17 @@
 """Deciding which result to hand out: with all the rules, with the exact ones, or with none."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import onnx_ir as ir
+
+from eaves.frontends import onnx_runtime
 from eaves.frontends.bindings import Bindings
+from eaves.frontends.onnx.structure import source_name
+from eaves.frontends.onnx_interpreter import REFERENCE, Interpreter
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run, Source
 from eaves.report import Verification
 from eaves.targets.base import Artifact
@@ -13,6 +19,7 @@ from eaves.verify.compare import Comparison, Difference, worst
 from eaves.verify.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
 from eaves.verify.samples import Sample, Sampler
 from eaves.verify.stand_ins import evaluate_with_stand_ins
+from eaves.verify.translation import Audit
 from tensor_ir.errors import VerificationError, listed
 from tensor_ir.graph import Graph
 
@@ -20,6 +27,7 @@ LOOP_SECONDS = 30
 """Generated inputs may never let a loop end, so the reference is stopped after this long."""
 
 _REDRAWS = 2
+_MOST_AUDITS = 8
 _RULE_FREE = "the same graph with no rules applied"
 
 
@@ -32,11 +40,22 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Translator:
+    """The reader and the target, with no rule between them."""
+
+    build: Callable[[Sequence[str]], Artifact]
+    """Gives the original's values of these names or, with no names, its outputs."""
+    pass_through: Callable[[Mapping[ir.Node, bool]], bool] | None
+    """As `Target.pass_through`, for every later build. None if the target must translate each node."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     artifact: Artifact
     verification: Verification
     fallback: str | None = None
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def require_passed(self) -> None:
         if self.fallback:
@@ -55,10 +74,13 @@ class Verdict:
 class _Reference:
     open: Callable[[], Run]
     samples: list[Sample]
+    name: str
     doubt: str | None = None
     """Why this is only the rule-free graph, not the original run independently."""
     evaluated: bool = False
     """Whether graphs are evaluated in NumPy, for want of a runtime."""
+    by_node: bool = False
+    """Whether some nodes of the original run under `onnx.reference`."""
 
 
 class Verifier:
@@ -76,9 +98,14 @@ class Verifier:
             frozenset(random_outputs(graph)),
             frozenset(decided_outputs(graph)),
         )
+        loops = any(node.op.regions for node in graph.all_nodes()) and self.sampler.generates
+        self._time_limit = LOOP_SECONDS if loops else None
         self._warnings: list[str] = []
+        self._notes: list[str] = []
 
-    def choose(self, attempts: Sequence[Attempt], rule_free: Attempt, fall_back: bool) -> Verdict:
+    def choose(
+        self, attempts: Sequence[Attempt], rule_free: Attempt, translator: Translator, fall_back: bool
+    ) -> Verdict:
         """The first attempt that matches the reference, or else the rule-free graph."""
         try:
             reference = self._reference(rule_free)
@@ -89,8 +116,12 @@ class Verifier:
             artifact = attempt.build()
             difference = self._check(artifact, reference)
             if difference.problem and not failures and reference.doubt is None:
-                reference = self._confirmed(reference, rule_free.build())
-                if reference.doubt is not None:
+                # No rule is to blame if the translation differs without any.
+                if translator.pass_through is None:
+                    reference, before = self._arbitrated(reference, translator, rule_free), reference
+                    difference = difference if reference is before else self._check(artifact, reference)
+                elif self._mended(reference, translator):
+                    artifact = attempt.build()
                     difference = self._check(artifact, reference)
             if not difference.problem:
                 return self._verdict(artifact, reference, difference, failures, reference.doubt, attempt)
@@ -112,13 +143,17 @@ class Verifier:
 
     def _reference(self, rule_free: Attempt) -> _Reference:
         def original() -> Run:
-            loops = any(node.op.regions for node in self._graph.all_nodes()) and self.sampler.generates
-            session = self._source.open(time_limit=LOOP_SECONDS if loops else None)
-            return lambda inputs: session({**inputs, **self._constants})
+            return self._with_constants(self._source.open(time_limit=self._time_limit))
 
         try:
+            try:
+                session = original()
+            except CannotRunError as error:
+                if by_node := self._without_kernel(error):
+                    return by_node
+                raise
             # The session is gone once this returns, before anything is compiled.
-            return _Reference(original, self.sampler.samples(original()))
+            return _Reference(original, self.sampler.samples(session), self._source.reference)
         except EndlessRunError as error:
             raise CannotRunError(f"nothing was compared: on generated inputs, {error}; pass sample_inputs") from None
         except OversizedRunError as error:
@@ -129,30 +164,128 @@ class Verifier:
         try:
             if plain.runs_on_reference_runtime:
                 run = partial(evaluate_with_stand_ins, plain.graph)
-                return _Reference(lambda: run, self.sampler.samples(run), doubt, evaluated=True)
-            return _Reference(plain.open, self.sampler.samples(plain.open()), doubt)
+                return _Reference(lambda: run, self.sampler.samples(run), _RULE_FREE, doubt, evaluated=True)
+            return _Reference(plain.open, self.sampler.samples(plain.open()), _RULE_FREE, doubt)
         except CannotRunError as error:
             raise CannotRunError(
                 f"nothing was compared: {doubt}; nor can the rule-free graph be run: {error}"
             ) from None
 
-    def _confirmed(self, reference: _Reference, plain: Artifact) -> _Reference:
-        """The reference, unless even the rule-free graph disagrees with it."""
-        problem = self._check(plain, reference).problem
-        if problem is None:
-            return reference
+    def _with_constants(self, run: Run) -> Run:
+        return lambda inputs: run({**inputs, **self._constants})
+
+    def _without_kernel(self, cause: CannotRunError) -> _Reference | None:
+        """For an original that ONNX Runtime does not load."""
+        if (nodes := self._source.onnx_nodes) is None:
+            return None
+        name = f"the original model under {onnx_runtime.NAME} and, where that has no kernel, {REFERENCE}"
+        run = self._with_constants(Interpreter(nodes, self._time_limit))
         try:
-            run = plain.open()
-            samples = [replace(sample, outputs=run(sample.inputs)) for sample in reference.samples]
+            samples = self.sampler.samples(run)
         except CannotRunError as error:
-            raise VerificationError(f"the original model runs, but not its translation: {error}") from None
-        return _Reference(
-            plain.open, samples, f"{self._source.runtime} disagrees even with the rule-free graph: {problem}"
+            # A loop that did not end would not end in the rule-free graph either, where nothing can stop it.
+            if self._time_limit is not None and isinstance(error, EndlessRunError):
+                raise
+            return None
+        self._notes.append(f"The model was checked node by node, as {onnx_runtime.NAME} does not load it: {cause}")
+        return _Reference(lambda: run, samples, name, by_node=True)
+
+    def _mended(self, reference: _Reference, translator: Translator) -> bool:
+        """Pass through the nodes that make the translation differ. Gives whether it matches now, and did not before."""
+        assert translator.pass_through is not None
+        untouched: set[ir.Node] = set()
+        notes: list[str] = []
+        for _ in range(_MOST_AUDITS):
+            if (sample := self._failing(translator.build(()), reference)) is None:
+                self._notes += notes
+                return bool(untouched)
+            try:
+                audit = self._audit(sample, translator)
+                faulty = audit.faulty_nodes(ask_reference=False)
+                if nodes := {x.node: x.resized for x in faulty if x.resized or x.node not in untouched}:
+                    names = listed(source_name(node) for node in nodes)
+                    notes.append(f"These nodes are left untouched, since Eaves would compute them otherwise: {names}.")
+                elif first := audit.first_to_differ():
+                    nodes = dict.fromkeys(audit.float_nodes_up_to(first.node), False)
+                    notes.append(
+                        f"Node {source_name(first.node)!r} ({first.node.op_type}) magnifies rounding errors, so it "
+                        f"and the {len(nodes) - 1} float nodes that lead to it are left untouched."
+                    )
+                else:
+                    break
+            except CannotRunError:
+                break
+            if not translator.pass_through(nodes):
+                break
+            untouched.update(nodes)
+        return False
+
+    def _arbitrated(self, reference: _Reference, translator: Translator, rule_free: Attempt) -> _Reference:
+        """The reference, with `onnx.reference` for the nodes on which that sides with the translation against it."""
+        plain = translator.build(())
+        if (sample := self._failing(plain, reference)) is None:
+            return reference
+        problem, nodes = self._check(plain, reference).problem, self._source.onnx_nodes
+        culprit = None
+        with suppress(CannotRunError):
+            audit = self._audit(sample, translator)
+            assert nodes is not None
+            faulty = audit.faulty_nodes(ask_reference=nodes.is_original)
+            culprit = next((each for each in faulty if not each.upheld), None if faulty else audit.first_to_differ())
+            upheld = [each.node for each in faulty if each.upheld]
+            if nodes.is_original and (upheld or not (faulty or reference.by_node)):
+                overruled = frozenset(upheld or nodes.file.model.graph)
+                run = self._with_constants(Interpreter(nodes, self._time_limit, overruled))
+                where = f"node {listed(map(source_name, upheld))}" if upheld else "every node that it knows"
+                samples = [replace(each, outputs=run(each.inputs)) for each in reference.samples]
+                name = f"the original model under {onnx_runtime.NAME} and, for {where}, {REFERENCE}"
+                second = _Reference(lambda: run, samples, name, by_node=True)
+                if not self._check(plain, second).problem:
+                    self._warnings.append(
+                        f"the result differs from the original under {onnx_runtime.NAME}: {problem}. "
+                        f"It follows the ONNX standard, as {REFERENCE} sides with Eaves on {where}"
+                    )
+                    return second
+        self._why(rule_free, plain, reference)  # For the dump's sake.
+        raise VerificationError(
+            f"even with no rules, the result differs from {reference.name}: {problem}. "
+            + (f"The cause is {culprit}. " if culprit else "")
+            + "Target onnx leaves such a node untouched. " * bool(culprit)
+            + "To keep this result, pass a larger tolerance or verify=False"
         )
+
+    def _failing(self, artifact: Artifact, reference: _Reference) -> Sample | None:
+        """A sample on which the artifact differs, unless it matches."""
+        if not self._check(artifact, reference).problem:
+            return None
+        with suppress(CannotRunError):
+            run = self._open(artifact, reference)
+            return next((x for x in reference.samples if self._difference(run, [x]).problem), reference.samples[0])
+        return reference.samples[0]
+
+    def _audit(self, sample: Sample, translator: Translator) -> Audit:
+        if (nodes := self._source.onnx_nodes) is None:
+            raise CannotRunError("it has no ONNX nodes")
+
+        def expose(names: Sequence[str]) -> tuple[Graph, Run]:
+            artifact = translator.build(names)
+            try:
+                return artifact.graph, artifact.open()
+            except CannotRunError:
+                return artifact.graph, artifact.open_by_node(self._time_limit)
+
+        return Audit(
+            Interpreter(nodes, self._time_limit), sample.inputs, self._constants, expose, self._compare.tolerance
+        )
+
+    def _open(self, artifact: Artifact, reference: _Reference) -> Run:
+        if reference.evaluated:
+            return partial(evaluate_with_stand_ins, artifact.graph)
+        return artifact.open_by_node(self._time_limit) if reference.by_node else artifact.open()
 
     def _check(self, artifact: Artifact, reference: _Reference) -> Difference:
         try:
-            run = partial(evaluate_with_stand_ins, artifact.graph) if reference.evaluated else artifact.open()
+            run = self._open(artifact, reference)
             first = self._difference(run, reference.samples)
             return self._redrawn(run, reference, first) if first.may_be_a_tie and self._redrawing.generates else first
         except CannotRunError as error:
@@ -195,12 +328,20 @@ class Verifier:
             details = {
                 "max_error": None if self._compare.random.issuperset(self._graph.output_names) else difference.error,
                 "tolerance": self._compare.tolerance,
-                "reference": _RULE_FREE if doubt else self._source.reference,
-                "ran_on": "NumPy, with stand-ins for opaque ops" if reference.evaluated else artifact.runtime,
+                "reference": reference.name,
+                "ran_on": _ran_on(artifact, reference),
                 "samples": [sample.shapes for sample in reference.samples],
             }
             verification = verification.model_copy(update=details)
             if blank := reference.samples[0].mostly_nan:
                 warnings.append(f"{listed(blank)} came out mostly NaN, which checks little: pass other sample_inputs")
         fallback = f"used {attempt.description}: {'; '.join(failures)}" if failures and attempt else None
-        return Verdict(artifact, verification, fallback, [*warnings, *dict.fromkeys(self._warnings)])
+        return Verdict(
+            artifact, verification, fallback, [*warnings, *dict.fromkeys(self._warnings)], [*dict.fromkeys(self._notes)]
+        )
+
+
+def _ran_on(artifact: Artifact, reference: _Reference) -> str:
+    if reference.evaluated:
+        return "NumPy, with stand-ins for opaque ops"
+    return artifact.runtime + f", and {REFERENCE}" * (reference.by_node and artifact.runs_on_reference_runtime)

@@ -37,7 +37,11 @@ _UNKNOWN = OpaqueType("unknown type")
 
 
 def opaque(
-    call: Call, types: Sequence[Type | None] = (), suspected: TypeRuleError | None = None, movable: bool = False
+    call: Call,
+    types: Sequence[Type | None] = (),
+    suspected: TypeRuleError | None = None,
+    movable: bool = False,
+    sizes_in_doubt: bool = False,
 ) -> list[Node]:
     """`types` are the results' types where they are known. `suspected` is raised if ONNX also rejects the node.
 
@@ -60,6 +64,8 @@ def opaque(
         types = _inferred_types(call, node, suspected)
     known = dict(enumerate(types))
     results = tuple(known.get(position) or _declared(call, value) for position, value in enumerate(call.node.outputs))
+    if sizes_in_doubt:
+        results = tuple(with_unknown_sizes(each, call.scope.context) for each in results)
     unique = call.signature is None or call.op_type in _NEVER_MERGED or bool(bodies)
     op = Opaque(
         call.label,

@@ -25,16 +25,18 @@ def read_onnx(
     input_shapes: Mapping[str, Sequence[int | str]] = {},
     constants: Mapping[str, Array] = {},
     convert: Callable[[Call], Sequence[Node | None]] = expand,
+    exposed: Sequence[str] = (),
 ) -> Graph:
     """The model as a graph, in which dims that are not fixed stay symbolic.
 
     One error lists all the nodes that `convert` refuses. Where it refuses one for want of a shape, and an input with a
-    default decides that shape, the input is bound to its default.
+    default decides that shape, the input is bound to its default. `exposed` names nodes' results to give in place of
+    the model's outputs.
     """
     bound = dict(constants)
     while True:
         try:
-            graph = _read(model.model, input_shapes, bound, convert)
+            graph = _read(model.model, input_shapes, bound, convert, exposed)
         except RefusedNodesError as error:
             needed = _defaults_behind(error.refusals, model.model)
             if not needed.keys() - bound.keys():
@@ -50,6 +52,7 @@ def _read(
     shapes: Mapping[str, Sequence[int | str]],
     constants: Mapping[str, Array],
     convert: Callable[[Call], Sequence[Node | None]],
+    exposed: Sequence[str],
 ) -> Graph:
     types = input_types(model, shapes, constants)
     context = Context(model, symbols_in(tuple(types.values())))
@@ -70,6 +73,9 @@ def _read(
                 defaults[name] = context.weights.weight(stored, name)
     outputs = scope.read(model.graph, inputs)
     parameters = tuple(node for node in inputs if isinstance(node.op, Parameter))
+    if exposed:
+        results = {value.name: node for value, node in scope.values.items() if node}
+        return Graph(parameters, tuple(results[name] for name in exposed), tuple(exposed), defaults)
     return Graph(parameters, tuple(outputs), tuple(value.name or "" for value in model.graph.outputs), defaults)
 
 

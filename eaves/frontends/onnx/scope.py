@@ -12,7 +12,7 @@ import onnx_ir as ir
 from eaves.frontends.onnx.region import Region, is_fixed
 from eaves.frontends.onnx.shape_values import ShapeValues, dims_node
 from eaves.frontends.onnx.signature import Signature, find_signature
-from eaves.frontends.onnx.structure import graph_attributes
+from eaves.frontends.onnx.structure import captured_values, source_name
 from eaves.frontends.onnx.tensors import WeightPool
 from tensor_ir import build
 from tensor_ir.binding import symbols_in
@@ -266,8 +266,8 @@ class Scope:
             raise TypeRuleError(f"graph {graph.name!r} takes {len(graph.inputs)} inputs, not {len(inputs)}")
         self.values.update(zip(graph.inputs, inputs, strict=True))
         refusals: list[Refusal] = []
-        for node in _live_nodes(graph):
-            name = self.owner or self.prefix + (node.name or next((v.name for v in node.outputs if v.name), ""))
+        for node in live_nodes(graph):
+            name = self.owner or self.prefix + source_name(node)
             try:
                 with origin(name):
                     self._read_node(node, name)
@@ -344,13 +344,11 @@ class Scope:
         return dims_node(dims, node.dtype)
 
 
-def _live_nodes(graph: ir.Graph) -> list[ir.Node]:
+def live_nodes(graph: ir.Graph) -> list[ir.Node]:
     needed: set[ir.Value | None] = set(graph.outputs)
     live = []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):
             live.append(node)
-            needed.update(node.inputs)
-            for body in graph_attributes(node):
-                needed.update(value for inner in body.all_nodes() for value in inner.inputs)
+            needed.update(node.inputs, captured_values(node))
     return live[::-1]

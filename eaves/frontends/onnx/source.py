@@ -8,7 +8,7 @@ from eaves.frontends.detect import Format
 from eaves.frontends.onnx.declared import count_ops, feedable_inputs, type_text, weight_bytes
 from eaves.frontends.onnx.load import OnnxModel
 from eaves.frontends.onnx.reader import read_onnx
-from eaves.frontends.source import Dialect, Run
+from eaves.frontends.source import Dialect, OnnxNodes, Run
 from eaves.report import Description
 from tensor_ir.graph import Graph
 from tensor_ir.types import Array
@@ -22,13 +22,20 @@ class OnnxSource:
 
     def __init__(self, model: OnnxModel) -> None:
         self._model = model
+        self.onnx_nodes = OnnxNodes(model)
         self.inputs = feedable_inputs(model.model)
         self.ops = count_ops(model.model)
 
     def read(
-        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+        self,
+        shapes: Mapping[str, Sequence[int | str]],
+        constants: Mapping[str, Array],
+        dialect: Dialect,
+        exposed: Sequence[str] = (),
     ) -> Graph:
-        return read_onnx(self._model, input_shapes=shapes, constants=constants, convert=dialect.convert)
+        return read_onnx(
+            self._model, input_shapes=shapes, constants=constants, convert=dialect.convert, exposed=exposed
+        )
 
     def as_onnx(self, graph: Graph) -> OnnxModel:
         return self._model

@@ -96,6 +96,11 @@ def graph_attributes(node: ir.Node) -> list[ir.Graph]:
     return graphs
 
 
+def source_name(node: ir.Node) -> str:
+    """What the reader calls a node."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
 def captured_values(node: ir.Node) -> list[ir.Value]:
     """What the node's subgraphs read from outside it."""
     inside = [graph for body in graph_attributes(node) for graph in (body, *body.subgraphs())]

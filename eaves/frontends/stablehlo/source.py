@@ -39,6 +39,7 @@ class StableHloSource:
     runtime = f"XLA (JAX {jax.__version__})"
     reference = f"the untouched module under {runtime} on the CPU"
     contender = "xla"
+    onnx_nodes = None
 
     def __init__(self, source: Any, *, trust: bool) -> None:
         self._model = model = load_stablehlo(source, trust)
@@ -48,7 +49,11 @@ class StableHloSource:
         self._surely_ends = False
 
     def read(
-        self, shapes: Mapping[str, Sequence[int | str]], constants: Mapping[str, Array], dialect: Dialect
+        self,
+        shapes: Mapping[str, Sequence[int | str]],
+        constants: Mapping[str, Array],
+        dialect: Dialect,
+        exposed: Sequence[str] = (),
     ) -> Graph:
         types = input_types(self._shell([]), shapes, constants)
         values: dict[str, Node] = {}

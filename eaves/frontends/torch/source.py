@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from eaves.frontends.detect import Format
 from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.source import OnnxSource
-from eaves.frontends.source import CannotRunError, Run
+from eaves.frontends.source import CannotRunError, OnnxNodes, Run
 from eaves.frontends.torch.load import load_program, root_cause
 from tensor_ir.errors import UnsupportedModelError, listed
 from tensor_ir.types import Array
@@ -42,6 +42,7 @@ class TorchSource(OnnxSource):
                 "Call eval() before you export, or return the new value as an output"
             )
         super().__init__(load_onnx(converted.model_proto))
+        self.onnx_nodes = OnnxNodes(self._model, is_original=False)
         self._output_names = [value.name for value in converted.model.graph.outputs]
 
     def open(self, *, optimized: bool = False, time_limit: float | None = None) -> Run:

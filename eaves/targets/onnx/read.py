@@ -1,7 +1,9 @@
 """Reading for target onnx: a node is converted if the writer can put it back as well. The others pass through."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
@@ -29,7 +31,7 @@ from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import ConstantOp, Iota
 from tensor_ir.ops.movement import Pad, Reshape, Slice
 from tensor_ir.ops.window import Conv
-from tensor_ir.types import BFLOAT16, DType, TensorType
+from tensor_ir.types import BFLOAT16, DType, TensorType, Type
 from tensor_ir.walk import post_order
 
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -64,6 +66,22 @@ def convert_or_pass(call: Call) -> Sequence[Node | None]:
     if call.label == "Shape" and isinstance(call[0].type, TensorType):
         call.scope.context.shape_values.record(passed[0], np.array(shape_dims(call), object))
     return passed
+
+
+def pass_untouched(call: Call, sizes_in_doubt: bool) -> Sequence[Node | None]:
+    """For a node that verification found Eaves to translate otherwise, and for all the nodes inside it."""
+    call = replace(call, scope=replace(call.scope, convert=partial(pass_untouched, sizes_in_doubt=sizes_in_doubt)))
+    if (inlined := inline_local_function(call)) is not None:
+        return inlined
+    if call.label == "Constant":
+        return expand(call)
+    types: list[Type | None] = []
+    if call.signature is not None and not graph_attributes(call.node) and not sizes_in_doubt:
+        with suppress(CannotConvertError, TypeRuleError):
+            results = expand(replace(call, scope=replace(call.scope, convert=expand)))
+            if all(each is None or isinstance(each.type, TensorType) for each in results):
+                types = [each.type if each else None for each in results]
+    return opaque(call, types, sizes_in_doubt=sizes_in_doubt)
 
 
 def _worth_converting(call: Call, results: list[Node]) -> bool:

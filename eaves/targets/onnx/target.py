@@ -1,7 +1,8 @@
 """Target onnx, and the model that it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -9,11 +10,14 @@ import onnx_ir as ir
 from eaves.frontends import onnx_runtime
 from eaves.frontends.bindings import Bindings
 from eaves.frontends.onnx.declared import count_ops
+from eaves.frontends.onnx.load import load_onnx
 from eaves.frontends.onnx.scope import Call
-from eaves.frontends.source import Run, Source
+from eaves.frontends.onnx_interpreter import Interpreter
+from eaves.frontends.source import OnnxNodes, Run, Source
+from eaves.options import Options
 from eaves.report import Report
 from eaves.targets.base import Artifact, Target
-from eaves.targets.onnx.read import convert_or_pass, require_writable
+from eaves.targets.onnx.read import convert_or_pass, pass_untouched, require_writable
 from eaves.targets.onnx.write.model import SerializedModel, as_given, write_onnx
 from eaves.targets.onnx.write.support import Opset
 from egraph.cost.model import CostModel
@@ -24,9 +28,21 @@ from tensor_ir.graph import Graph, Node
 class OnnxTarget(Target):
     families = frozenset({"portable"})
     build_stage = "write"
+    passes_through = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._untouched: dict[ir.Node, bool] = {}
 
     def convert(self, call: Call) -> Sequence[Node | None]:
+        if call.node in self._untouched:
+            return pass_untouched(call, sizes_in_doubt=self._untouched[call.node])
         return convert_or_pass(call)
+
+    def pass_through(self, nodes: Mapping[ir.Node, bool]) -> bool:
+        before = self._untouched
+        self._untouched = before | {node: doubt or before.get(node, False) for node, doubt in nodes.items()}
+        return self._untouched != before
 
     def read(self, source: Source, bindings: Bindings) -> Graph:
         self._graph = super().read(source, bindings)
@@ -62,6 +78,13 @@ class OnnxArtifact(Artifact):
     def open(self, optimized: bool = False) -> Run:
         with self._serialized.on_disk() as path:
             return onnx_runtime.Session(str(path), optimized=optimized)
+
+    def open_by_node(self, time_limit: float | None) -> Run:
+        def run(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+            with self._serialized.on_disk() as path:
+                return Interpreter(OnnxNodes(load_onnx(path)), time_limit)(inputs)
+
+        return run
 
     def save(self, path: Path, report: Report) -> list[Path]:
         return self._serialized.save(path)

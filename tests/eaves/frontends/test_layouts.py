@@ -146,7 +146,8 @@ def test_a_dynamic_axis_can_be_blocked_once_it_is_fixed():
 
 def test_verification_does_not_rely_on_the_graphs_conversions(monkeypatch):
     monkeypatch.setattr(layouts, "layout_transform", lambda x, change: build.reshape(x, change.shape(x.shape)))
-    assert eaves.optimize(conv(), "onnx", layouts={"x": LAST}).report.verification.status != "passed"
+    with pytest.raises(eaves.VerificationError, match="even with no rules"):
+        eaves.optimize(conv(), "onnx", layouts={"x": LAST})
 
 
 @pytest.mark.parametrize(

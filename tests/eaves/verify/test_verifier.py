@@ -57,21 +57,14 @@ def test_a_bug_in_the_search_is_not_hidden():
         run_with(replace(drop_tanh, build=lambda x: 1 / 0), layer())
 
 
-def refuse(*_, **__):
-    raise CannotRunError("no kernel")
+def test_a_reference_that_cannot_run_leaves_the_result_unchecked(monkeypatch):
+    def refuse(*_):
+        raise CannotRunError("out of order")
 
-
-class OffByOne(Session):
-    def __call__(self, inputs):
-        return {name: value + 1 for name, value in super().__call__(inputs).items()}
-
-
-@pytest.mark.parametrize(("runtime", "reason"), [(refuse, "no kernel"), (OffByOne, "disagrees even with")])
-def test_a_faulty_reference_leaves_the_result_unchecked(runtime, reason, monkeypatch):
-    monkeypatch.setattr("eaves.frontends.onnx_runtime.Session", runtime)
+    monkeypatch.setattr(Session, "__call__", refuse)
     report = eaves.optimize(layer()).report
     assert (report.verification.status, report.fallback) == ("unchecked", None)
-    assert reason in report.verification.reason and reason in report.warnings[0]
+    assert "out of order" in report.verification.reason and "out of order" in report.warnings[0]
     assert report.after.nodes < report.before.nodes
 
     report = run_with(drop_tanh, layer()).report
@@ -140,7 +133,8 @@ def test_a_flipped_decision_must_not_repeat_on_other_inputs(lasting, monkeypatch
 
     monkeypatch.setattr("eaves.frontends.onnx_runtime.Session", Flipping)
     report = eaves.optimize(parse("(float[2000,2] x) => (int64[2000,1] y) { y = ArgMax<axis = 1>(x) }")).report
-    assert report.verification.status == ("unchecked" if lasting else "passed")
+    assert report.verification.status == "passed"
+    assert ("onnx.reference" in report.verification.reference) == lasting
     assert "1 of 2000" in report.warnings[0]
     assert not np.array_equal(calls[0]["x"], calls[1]["x"])
 

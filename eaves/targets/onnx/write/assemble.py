@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from eaves.frontends.onnx.structure import source_name
 from eaves.targets.onnx.write.interface import Interface
 from eaves.targets.onnx.write.terms import Body, GraphScope, Kept, OnnxNode, Picked, Stored, Term
 from tensor_ir.dims import static
@@ -64,11 +65,6 @@ def _upstream(nodes: list[ir.Node], steps: int, free: set[ir.Node]) -> Iterator[
         nodes = [node for node in dict.fromkeys(nodes) if node in free]
         yield from nodes
         nodes = [before for node in nodes for before in node.predecessors()]
-
-
-def source_name(node: ir.Node) -> str:
-    """What the reader calls a node."""
-    return node.name or next((value.name for value in node.outputs if value.name), "")
 
 
 def weight_name(weight: Weight) -> str:
