@@ -20,6 +20,7 @@ from eaves.frontends import onnx_runtime
 from eaves.frontends.onnx.scope import live_nodes
 from eaves.frontends.onnx.structure import captured_values, graph_attributes, source_name
 from eaves.frontends.onnx.types import declared_type
+from eaves.frontends.onnx_maps import restore_maps
 from eaves.frontends.source import CannotRunError, EndlessRunError, OnnxNodes
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32
 
@@ -102,7 +103,7 @@ class Interpreter:
             model.functions.extend(map(ir.serde.serialize_function, whole.functions.values()))
         if self.source.file.folder:
             onnx.load_external_data_for_model(model, str(self.source.file.folder))
-        return model
+        return restore_maps(model)
 
     def _under_runtime(self, model: onnx.ModelProto) -> Callable[[Values], Values]:
         return onnx_runtime.Session(model.SerializeToString(), time_limit=self.time_limit)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
+from eaves.frontends.onnx_maps import map_in
 from eaves.frontends.source import CannotRunError
 from eaves.verify.roles import Role, input_roles
 from tensor_ir.binding import bind
@@ -81,13 +82,17 @@ class InputMaker:
         return np.arange(shape[-1]) < lengths
 
     def _undescribed(self, type_: Any, shape: onnx_ir.Shape | None, round_: int) -> Any:
-        """A sequence, an optional, strings or a tensor of unknown rank."""
+        """A sequence, an optional, a map, strings or a tensor of unknown rank."""
         if isinstance(type_, onnx_ir.SequenceType):
             return [self._undescribed(type_.elem_type, shape, round_) for _ in range(2 + round_)]
         if isinstance(type_, onnx_ir.OptionalType):
             return self._undescribed(type_.elem_type, shape, round_)
         if type_ is None:
             return None
+        if (entries := map_in(type_)) is not None:
+            keys = _WORDS if entries.key_type == onnx_ir.DataType.STRING else range(len(_WORDS))
+            item = onnx_ir.TensorType(onnx_ir.DataType(entries.value_type.tensor_type.elem_type))
+            return {key: self._undescribed(item, onnx_ir.Shape([]), round_).item() for key in keys}
         sizes = (2, 3) if shape is None else tuple(dim if isinstance(dim, int) else 2 + round_ for dim in shape)
         if type_.dtype == onnx_ir.DataType.STRING:
             return np.asarray(self._random.choice(_WORDS, sizes), object)

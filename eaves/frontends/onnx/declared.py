@@ -10,6 +10,7 @@ import onnx_ir
 import onnx_ir as ir
 
 from eaves.frontends.onnx.types import declared_type, type_from_onnx
+from eaves.frontends.onnx_maps import map_in
 from tensor_ir.binding import bind
 from tensor_ir.dims import Dim, symbol, symbol_name
 from tensor_ir.errors import InvalidModelError, InvalidOptionError
@@ -17,6 +18,13 @@ from tensor_ir.types import Array, TensorType, Type, is_float
 
 NO_NAMES = ("", "?", "None", "-1")
 """What exporters write for a dim that they do not know."""
+
+QUANTIZATION = "quant_parameter_tensor_names"
+"""Where `onnx_ir` keeps a value's quantization annotation: the names of its scale and its zero point."""
+
+
+def is_annotated(value: ir.Value | None) -> bool:
+    return value is not None and bool(value.meta.get(QUANTIZATION))
 
 
 def feedable_inputs(model: ir.Model) -> dict[str, ir.Value]:
@@ -121,6 +129,10 @@ def dims_text(dims: DeclaredDims) -> str:
 
 
 def type_text(value: onnx_ir.Value) -> str:
+    if (entries := map_in(value.type)) is not None:
+        key, item = (onnx_ir.DataType(code) for code in (entries.key_type, entries.value_type.tensor_type.elem_type))
+        text = f"Map({key}, {item})"
+        return f"Sequence({text})" if isinstance(value.type, onnx_ir.SequenceType) else text
     if not isinstance(value.type, onnx_ir.TensorType):
         return str(value.type or "unknown type")
     dtype = value.type.dtype

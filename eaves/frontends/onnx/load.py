@@ -14,6 +14,7 @@ from google.protobuf import json_format, message, text_format
 
 from eaves.frontends.onnx.structure import check_functions, check_structure
 from eaves.frontends.onnx.tensors import check_tensor, densified, stored_tensors, tensor_protos
+from eaves.frontends.onnx_maps import with_hidden_maps
 from tensor_ir.errors import InvalidModelError
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -63,7 +64,7 @@ def load_onnx(source: str | PathLike[str] | bytes | onnx.ModelProto) -> OnnxMode
     check_structure(proto)
     for tensor in tensor_protos(proto):
         check_tensor(tensor, folder)
-    model = _deserialize(densified(proto), folder)
+    model = _deserialize(with_hidden_maps(densified(proto)), folder)
     check_functions(model)
     return OnnxModel(model, folder, original)
 

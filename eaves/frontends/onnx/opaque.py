@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 import onnx
 import onnx_ir as ir
 
+from eaves.frontends.onnx.declared import is_annotated
 from eaves.frontends.onnx.expand import named_attributes
 from eaves.frontends.onnx.region import Region, parameters
 from eaves.frontends.onnx.scope import Call, Context
@@ -24,10 +25,10 @@ from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.types import BOOL, INT64, MAX_RANK, OpaqueType, TensorType, TupleType, Type
 
-_RANDOM = frozenset(
+RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout"}
 )
-_NEVER_MERGED = _RANDOM | {"QuantizeLinear", "DequantizeLinear"}
+_NEVER_MERGED = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}
 """Some runtimes want a pair of their own for each quantized op."""
 _POINTWISE = frozenset(
     """LeakyRelu Elu Selu Celu HardSigmoid HardSwish Softplus Softsign ThresholdedRelu Mish Swish Shrink IsInf Tan Asin
@@ -53,6 +54,7 @@ def opaque(
         ["x" if operand else "" for operand in call.inputs] + [""] * left_out,
         ["y" if value.name else "" for value in call.node.outputs],
         domain=call.node.domain or None,
+        overload=call.node.overload or None,
     )
     node.attribute.extend(named_attributes(call))
     region, bodies = Region(), tuple[Graph, ...]()
@@ -67,6 +69,7 @@ def opaque(
     if sizes_in_doubt:
         results = tuple(with_unknown_sizes(each, call.scope.context) for each in results)
     unique = call.signature is None or call.op_type in _NEVER_MERGED or bool(bodies)
+    unique = unique or any(map(is_annotated, call.node.outputs))
     op = Opaque(
         call.label,
         node.SerializeToString(),

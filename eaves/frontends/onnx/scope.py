@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
+from eaves.frontends.onnx.declared import is_annotated
 from eaves.frontends.onnx.region import Region, is_fixed
 from eaves.frontends.onnx.shape_values import ShapeValues, dims_node
 from eaves.frontends.onnx.signature import Signature, find_signature
@@ -290,10 +291,11 @@ class Scope:
             raise TypeRuleError(f"graph {graph.name!r} returns an input that was left out")
         return [node for node in outputs if node is not None]
 
-    def stored(self, tensor: ir.TensorProtocol, name: str) -> Node:
-        """A constant. Strings become an opaque `Constant` node, since weights are numbers."""
+    def stored(self, tensor: ir.TensorProtocol, name: str, apart: bool = False) -> Node:
+        """A constant, which if `apart` is not merged with equal ones. Strings become an opaque `Constant` node."""
         if not tensor.dtype.is_string():
-            return build.constant(self.context.weights.weight(tensor, name))
+            weight = self.context.weights.weight(tensor, name)
+            return build.constant(replace(weight, key=f"{weight.key}:{name}", name=name) if apart else weight)
         value = ir.Value(name="y", type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
         node = ir.serde.serialize_node(ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)], outputs=[value]))
         type_ = OpaqueType("string tensor", ir.serde.serialize_value(value).type.SerializeToString())
@@ -304,7 +306,7 @@ class Scope:
             return self.values[value]
         if value.const_value is not None and value.is_initializer() and not self._bound_outside(value):
             with origin():
-                self.values[value] = self.stored(value.const_value, value.name or "")
+                self.values[value] = self.stored(value.const_value, value.name or "", apart=is_annotated(value))
             return self.values[value]
         if self.parent is None:
             raise _InputRefusedError

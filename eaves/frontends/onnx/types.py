@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
+from eaves.frontends.onnx_maps import restore_map
 from tensor_ir.dims import Dim
 from tensor_ir.errors import TypeRuleError
 from tensor_ir.types import DType, OpaqueType, TensorType, Type
@@ -24,8 +25,7 @@ def code_of(dtype: DType) -> int:
 
 
 def declared_type(value: ir.Value) -> onnx.TypeProto:
-    proto: onnx.TypeProto = ir.serde.serialize_value(value).type
-    return proto
+    return restore_map(ir.serde.serialize_value(value).type)
 
 
 def type_from_onnx(proto: onnx.TypeProto, dim: Callable[[int, str], Dim]) -> Type:

@@ -9,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 import onnx_ir as ir
 
+from eaves.frontends.onnx.declared import is_annotated
 from eaves.frontends.onnx.expand import expand, inline_local_function
 from eaves.frontends.onnx.opaque import opaque, with_unknown_sizes
 from eaves.frontends.onnx.ops.control import taken_branch
@@ -40,6 +41,9 @@ _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 def convert_or_pass(call: Call) -> Sequence[Node | None]:
     if (inlined := inline_local_function(call)) is not None:
         return inlined
+    if any(map(is_annotated, (*call.node.inputs, *call.node.outputs))):
+        # A quantization annotation describes this very tensor, so nothing may be folded into it.
+        return opaque(call, _converted_types(call))
     if call.label == "If" and (branch := taken_branch(call)) is not None:
         return call.scope.inner().read(branch, [])
     if call.label == "Identity" and isinstance(call[0].type, TensorType):
@@ -60,9 +64,7 @@ def convert_or_pass(call: Call) -> Sequence[Node | None]:
     used = [each for value, each in named if each and (value.uses() or value.is_graph_output())]
     if all(each for _, each in named) and _worth_converting(call, used):
         return results
-    doubtful = doubtful_axes(call)
-    types = [with_unknown_sizes(each.type, call.scope.context, doubtful) if each else None for each in results]
-    passed = opaque(call, types, movable=not _is_quantized(call))
+    passed = opaque(call, _types_of(call, results), movable=not _is_quantized(call))
     if call.label == "Shape" and isinstance(call[0].type, TensorType):
         call.scope.context.shape_values.record(passed[0], np.array(shape_dims(call), object))
     return passed
@@ -75,13 +77,22 @@ def pass_untouched(call: Call, sizes_in_doubt: bool) -> Sequence[Node | None]:
         return inlined
     if call.label == "Constant":
         return expand(call)
-    types: list[Type | None] = []
-    if call.signature is not None and not graph_attributes(call.node) and not sizes_in_doubt:
+    return opaque(call, [] if sizes_in_doubt else _converted_types(call), sizes_in_doubt=sizes_in_doubt)
+
+
+def _converted_types(call: Call) -> list[Type | None]:
+    """Those of the node's results, if its converter can tell them."""
+    if call.signature is not None and not graph_attributes(call.node):
         with suppress(CannotConvertError, TypeRuleError):
             results = expand(replace(call, scope=replace(call.scope, convert=expand)))
             if all(each is None or isinstance(each.type, TensorType) for each in results):
-                types = [each.type if each else None for each in results]
-    return opaque(call, types, sizes_in_doubt=sizes_in_doubt)
+                return _types_of(call, results)
+    return []
+
+
+def _types_of(call: Call, results: Sequence[Node | None]) -> list[Type | None]:
+    doubtful = doubtful_axes(call)
+    return [with_unknown_sizes(each.type, call.scope.context, doubtful) if each else None for each in results]
 
 
 def _worth_converting(call: Call, results: list[Node]) -> bool:

@@ -17,11 +17,14 @@ from eaves.frontends.source import OnnxNodes, Run, Source
 from eaves.options import Options
 from eaves.report import Report
 from eaves.targets.base import Artifact, Target
+from eaves.targets.onnx.functions import functions_to_keep, keep_call
 from eaves.targets.onnx.read import convert_or_pass, pass_untouched, require_writable
 from eaves.targets.onnx.write.model import SerializedModel, as_given, write_onnx
 from eaves.targets.onnx.write.support import Opset
+from egraph.cost.estimate import weight_bytes
 from egraph.cost.model import CostModel
-from egraph.search import Outcome
+from egraph.effort import FAST
+from egraph.search import Outcome, search, weight_budget
 from tensor_ir.graph import Graph, Node
 
 
@@ -33,10 +36,13 @@ class OnnxTarget(Target):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._untouched: dict[ir.Node, bool] = {}
+        self._kept: set[ir.Function] = set()
 
     def convert(self, call: Call) -> Sequence[Node | None]:
         if call.node in self._untouched:
             return pass_untouched(call, sizes_in_doubt=self._untouched[call.node])
+        if call.scope.context.model.functions.get(call.node.op_identifier()) in self._kept:
+            return keep_call(call)
         return convert_or_pass(call)
 
     def pass_through(self, nodes: Mapping[ir.Node, bool]) -> bool:
@@ -49,7 +55,16 @@ class OnnxTarget(Target):
         self._model, self._ops, self._constants = source.as_onnx(self._graph), source.ops, bindings.constants
         if source.format == "stablehlo":
             require_writable(self._graph, self._model.model)
+        elif not self._kept and (nodes := source.onnx_nodes):
+            spare_bytes = weight_budget(self._graph, self.options.growth_limit) - weight_bytes(self._graph)
+            self._kept = functions_to_keep(nodes.file.model, spare_bytes, self._nodes_after_search)
+            if self._kept:
+                return self.read(source, bindings)
         return self._graph
+
+    def _nodes_after_search(self) -> int:
+        outcome = search(self._graph, self.rules, self.costs(), max_growth=self.options.growth_limit, effort=FAST)
+        return sum(count_ops(write_onnx(outcome.graph, self._model, outcome.offers)).values())
 
     def costs(self) -> CostModel:
         return Opset.of(self._model.model).costs()

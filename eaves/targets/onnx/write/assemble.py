@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from eaves.frontends.onnx.structure import source_name
+from eaves.frontends.onnx_maps import hide_map
 from eaves.targets.onnx.write.interface import Interface
 from eaves.targets.onnx.write.terms import Body, GraphScope, Kept, OnnxNode, Picked, Stored, Term
 from tensor_ir.dims import static
@@ -76,13 +77,22 @@ def lazy_tensor(weight: Weight, name: str | None = None) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(np.asarray(weight.load(), order="C"), dtype), dtype, shape, name=name)
 
 
+def _copy_remarks(source: ir.Value, value: ir.Value) -> None:
+    """The doc string and the metadata, of the value and of the tensor that it stores."""
+    value.doc_string = source.doc_string
+    value.metadata_props.update(source.metadata_props)
+    if isinstance(value.const_value, ir.LazyTensor) and source.const_value is not None:
+        value.const_value.doc_string = source.const_value.doc_string
+        value.const_value.metadata_props.update(source.const_value.metadata_props)
+
+
 def _with_declared_shapes(graph: ir.Graph, source: onnx.GraphProto) -> ir.Graph:
     """A loop that never runs shapes its stacked results by what its body declares, so that says what the source did."""
     if source.output:
         for value in (value for node in graph for value in node.outputs):
             value.shape = None
         for value, declared in zip((*graph.inputs, *graph.outputs), (*source.input, *source.output), strict=True):
-            value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
+            value.shape = ir.serde.deserialize_type_proto_for_shape(hide_map(declared.type))
     return graph
 
 
@@ -115,6 +125,7 @@ class Assembly:
         }
         terms = post_order(body.outputs, self._needs)
         self._survivors = survivors([term for term in terms if isinstance(term, OnnxNode | Kept)], source)
+        self._stored = {name: value for each in source.graphs() for name, value in each.initializers.items()}
         self._value_names = Names(value.name or "" for value in (*self._interface.inputs, *self._interface.outputs))
         self._node_names = Names(map(source_name, self._survivors.values()))
         self._values: dict[Term, Sequence[ir.Value]] = {
@@ -136,6 +147,7 @@ class Assembly:
             if name in source.initializers:
                 stored = source.initializers[name].const_value
                 value.const_value = lazy_tensor(graph.defaults[name], name) if name in graph.defaults else stored
+                _copy_remarks(source.initializers[name], value)
                 self._initializers[scope].append(value)
 
     def _value(self, term: Term) -> ir.Value:
@@ -149,6 +161,9 @@ class Assembly:
         elif isinstance(term, Stored):
             value = self._interface.value(self._value_names.unique(weight_name(term.weight)), term.type)
             value.const_value = lazy_tensor(term.weight, value.name)
+            # A folded weight continues the one that it is named after.
+            if stored := next((self._stored.get(each.name) for each in term.weight.ancestry() if each.name), None):
+                _copy_remarks(stored, value)
             self._initializers[term.scope].append(value)
             self._values[term] = [value]
         elif isinstance(term, Picked):
@@ -158,6 +173,9 @@ class Assembly:
             if original := self._survivors.get(term):
                 node.doc_string = original.doc_string
                 node.metadata_props.update(original.metadata_props)
+                for old, new in zip(original.outputs, node.outputs, strict=False):
+                    if old.name == new.name:
+                        _copy_remarks(old, new)
             self._nodes[term.scope].append(node)
             self._values[term] = node.outputs
 
@@ -177,7 +195,9 @@ class Assembly:
         present = map(self._value, term.inputs)
         operands = [next(present) if given else None for given in proto.input]
         outputs = [value if wanted else ir.Value(name="") for value, wanted in zip(outputs, proto.output, strict=True)]
-        return ir.Node(proto.domain, proto.op_type, operands, attributes, outputs=outputs, name=name)
+        return ir.Node(
+            proto.domain, proto.op_type, operands, attributes, overload=proto.overload, outputs=outputs, name=name
+        )
 
     def _named(self, term: OnnxNode | Kept) -> tuple[str, list[ir.Value]]:
         """The node's name, and its results."""

@@ -5,6 +5,7 @@ import re
 import onnx_ir as ir
 
 from eaves.frontends.onnx.types import type_to_onnx
+from eaves.frontends.onnx_maps import hide_map
 from tensor_ir.dims import Dim, symbol_name
 from tensor_ir.graph import Graph
 from tensor_ir.types import OpaqueType, TensorType, Type
@@ -36,7 +37,7 @@ class Interface:
             shape = ir.Shape([self._public(dim) if named_dims or isinstance(dim, int) else None for dim in type_.shape])
             return ir.Value(name=name, type=ir.TensorType(ir.DataType.from_numpy(type_.dtype)), shape=shape)
         assert isinstance(type_, OpaqueType)
-        return ir.Value(name=name, type=ir.serde.deserialize_type_proto_for_type(type_to_onnx(type_)))
+        return ir.Value(name=name, type=ir.serde.deserialize_type_proto_for_type(hide_map(type_to_onnx(type_))))
 
     def _public(self, dim: Dim) -> int | str | None:
         """Only the inputs' own names are used, since runtimes take dims with one name to be equal."""

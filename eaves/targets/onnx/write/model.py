@@ -8,9 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import onnx
 import onnx_ir as ir
 
+from eaves.frontends.onnx.declared import QUANTIZATION, is_annotated
 from eaves.frontends.onnx.load import OnnxModel, with_data_in
+from eaves.frontends.onnx_maps import has_maps, restore_maps
+from eaves.targets.onnx.functions import called_functions
 from eaves.targets.onnx.write.assemble import Assembly
 from eaves.targets.onnx.write.builder import Builder
 from eaves.targets.onnx.write.composites import LocalFunctions
@@ -49,7 +53,28 @@ def write_onnx(graph: Graph, source: OnnxModel, offers: Mapping[Node, Offer] | N
         doc_string=original.doc_string,
         metadata_props=dict(original.metadata_props),
     )
+    for function in called_functions(written, original):
+        model.functions[function.identifier()] = function.clone()
+        _detach(model.functions[function.identifier()].graph)
+    _annotate(written, original.graph)
     return functions.added_to(model, opset)
+
+
+def _annotate(graph: ir.Graph, source: ir.Graph) -> None:
+    """The reader left annotated values untouched, so a name still means the same. No node may read their scales."""
+    before, after = _by_name(source), _by_name(graph)
+    for name in [name for name in after if is_annotated(before.get(name))]:
+        annotation = after[name].meta[QUANTIZATION] = before[name].meta[QUANTIZATION]
+        for missing in (each for each in annotation.values() if each not in after and each in before):
+            if (tensor := before[missing].const_value) is not None:
+                after[missing] = ir.Value(name=missing, const_value=_detached(tensor))
+                graph.register_initializer(after[missing])
+
+
+def _by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    graphs = (graph, *graph.subgraphs())
+    given = (value for each in graphs for value in (*each.inputs, *each.initializers.values()))
+    return {x.name: x for x in (*given, *(value for node in graph.all_nodes() for value in node.outputs)) if x.name}
 
 
 def as_given(graph: Graph, source: OnnxModel, constants: Mapping[str, Array]) -> ir.Model:
@@ -65,21 +90,32 @@ def as_given(graph: Graph, source: OnnxModel, constants: Mapping[str, Array]) ->
         elif name in settled:
             value.type, value.shape = settled[name].type, settled[name].shape
     main.inputs[:] = [value for value in main.inputs if value.name in graph.input_types]
-    # The result must not point into the source's data files.
     for body in (main, *(function.graph for function in model.functions.values())):
-        for value in (value for each in (body, *body.subgraphs()) for value in each.initializers.values()):
-            value.const_value = value.const_value and _detached(value.const_value)
-        for node in body.all_nodes():
-            for name, attribute in list(node.attributes.items()):
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, _detached(attribute.as_tensor()))
+        _detach(body)
     return model
+
+
+def _detach(body: ir.Graph) -> None:
+    """The result must not point into the source's data files."""
+    for value in (value for each in (body, *body.subgraphs()) for value in each.initializers.values()):
+        value.const_value = value.const_value and _detached(value.const_value)
+    for node in body.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                node.attributes[name] = ir.AttrTensor(name, _detached(attribute.as_tensor()))
 
 
 def _detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
-    return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy(), tensor.dtype), tensor.dtype, tensor.shape, name=tensor.name)
+    return ir.LazyTensor(
+        lambda: ir.Tensor(tensor.numpy(), tensor.dtype),
+        tensor.dtype,
+        tensor.shape,
+        name=tensor.name,
+        doc_string=tensor.doc_string,
+        metadata_props=dict(tensor.metadata_props),
+    )
 
 
 class SerializedModel:
@@ -93,6 +129,9 @@ class SerializedModel:
         weakref.finalize(self, files.close)
         with TemporaryDirectory(prefix="eaves-", ignore_cleanup_errors=True) as folder:
             ir.save(model, Path(folder, "model"), format="protobuf", external_data="data" if external else None)
+            if has_maps(model):
+                proto = restore_maps(onnx.ModelProto.FromString(Path(folder, "model").read_bytes()))
+                Path(folder, "model").write_bytes(proto.SerializeToString())
             names = ("model", "data") if external else ("model",)
             self._files = [files.enter_context(Path(folder, name).open("rb")) for name in names]  # noqa: SIM115
 
