@@ -152,7 +152,7 @@ def test_a_reason_holds_no_path(tmp_path):
 
 
 def test_a_rounding_that_flips_on_the_samples_of_a_quantized_model_is_no_fallback():
-    @Family("nudge").rule("(tanh x)", exact=False, fires=lambda s: build.call("tanh", s.x("a")))
+    @Family("nudge").rule("(tanh x)", exact=True, fires=lambda s: build.call("tanh", s.x("a")))
     def nudge_tanh(x):
         """tanh(x) = x + a rounding error, as x is tiny"""
         return build.add(x, 1e-9)
