@@ -293,7 +293,7 @@ def measure(case: Case, runs: int, skip_rules: Sequence[str]) -> float:
     model, inputs = case.build()
     # XLA first copies an input that is not aligned, which would hide the time of an op that only moves data.
     inputs = {name: np.asarray(to_device(array)) for name, array in inputs.items()}
-    result = eaves.optimize(model, sample_inputs=inputs, skip_rules=skip_rules)
+    result = eaves.optimize(model, sample_inputs=inputs, compare=False, skip_rules=skip_rules)
     contenders = {"runtime": Session(model.SerializeToString(), optimized=True), "eaves": result.compile()}
     timings = time_alternately({name: partial(run, inputs) for name, run in contenders.items()}, runs)
     runtime, ours = (timing.median for timing in timings.values())

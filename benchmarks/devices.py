@@ -25,7 +25,9 @@ from lowering.runtime.buffers import to_device
 
 def plain(model: Path, options: dict[str, Any]) -> eaves.Result:
     families = {rule.family for rule in eaves.rules()}
-    return eaves.optimize(model, sample_inputs=inputs_of(model), verify=False, skip_rules=list(families), **options)
+    return eaves.optimize(
+        model, sample_inputs=inputs_of(model), compare=False, verify=False, skip_rules=list(families), **options
+    )
 
 
 def call_on_device(result: eaves.Result, model: Path) -> Callable[[], object]:
@@ -38,7 +40,7 @@ def measure(models: Sequence[Path], options: dict[str, Any], runs: int) -> None:
     header("Model", "Device", "Plain jax.jit, ms", "Eaves, ms", "Speed-up", "Predicted, ms", "Error")
     speedups = []
     for model in models:
-        result = eaves.optimize(model, sample_inputs=inputs_of(model), **options)
+        result = eaves.optimize(model, sample_inputs=inputs_of(model), compare=False, **options)
         report = result.report
         if report.fallback or report.verification.status != "passed":
             raise SystemExit(f"{model.stem}: {report.fallback or report.warnings}")
@@ -53,7 +55,9 @@ def measure(models: Sequence[Path], options: dict[str, Any], runs: int) -> None:
 def compile_only(models: Sequence[Path], options: dict[str, Any]) -> None:
     header("Model", "Device", "Memory, MB", "Plain, estimated cycles", "Eaves, estimated cycles", "Ratio")
     for model in models:
-        built = eaves.optimize(model, sample_inputs=inputs_of(model), verify=False, **options).report.compilation
+        built = eaves.optimize(
+            model, sample_inputs=inputs_of(model), compare=False, verify=False, **options
+        ).report.compilation
         if built.status != "compiled":
             raise SystemExit(f"{model.stem} was not compiled, since {built.reason}")
         cycles = ["", "", ""]

@@ -136,7 +136,7 @@ def fresh_error(fast: eaves.OptimizedFunction, arguments: Any, expected: Any) ->
 
 
 def measure(function: Callable[..., Any], arguments: Any) -> list[str]:
-    fast = eaves.optimize_function(function, *arguments)
+    fast = eaves.optimize_function(function, *arguments, compare=False)
     calls: dict[str, Any] = {"plain": jax.jit(function), "direct": fast, "jitted": jax.jit(fast)}
     timings = time_alternately({name: partial(_wait, call, arguments) for name, call in calls.items()}, RUNS)
     plain, direct, jitted = (timings[name].median for name in calls)

@@ -21,7 +21,9 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 def peak_bytes(model: Path, target: str, verify: bool) -> tuple[int, str]:
     samples = model.with_suffix(".inputs.npz")
-    result = eaves.optimize(model, target, verify=verify, sample_inputs=np.load(samples) if samples.exists() else {})
+    result = eaves.optimize(
+        model, target, verify=verify, compare=False, sample_inputs=np.load(samples) if samples.exists() else {}
+    )
     with tempfile.TemporaryDirectory() as folder:
         result.save(Path(folder, "out.onnx" if target == "onnx" else "out.eaves"))
     status = "fallback" if result.report.fallback else result.report.verification.status

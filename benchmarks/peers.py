@@ -38,7 +38,7 @@ def with_onnxslim(source: Path, target: Path) -> None:
 
 
 def with_eaves(source: Path, target: Path) -> None:
-    result = eaves.optimize(source, target="onnx")
+    result = eaves.optimize(source, target="onnx", compare=False)
     if result.report.fallback or result.report.verification.status != "passed":
         raise SystemExit(f"{source.name}: {result.report.fallback or result.report.warnings}")
     result.save(target)

@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 def check(client: eaves.Client, model: Path, scratch: Path) -> bool:
     inputs, bundle = dict(np.load(model.with_suffix(".inputs.npz"))), scratch / "model.eaves"
     start = time.perf_counter()
-    report = client.optimize(model, bundle, sample_inputs=inputs).report
+    report = client.optimize(model, bundle, sample_inputs=inputs, compare=False).report
     seconds = time.perf_counter() - start
 
     expected = Session(str(model))(inputs)

@@ -31,11 +31,13 @@ def against_peers(models: Sequence[Path], runs: int, effort: str) -> None:
     speedups = []
     for model in models:
         inputs = inputs_of(model)
-        result = eaves.optimize(model, sample_inputs=inputs, effort=effort)
+        result = eaves.optimize(model, sample_inputs=inputs, compare=False, effort=effort)
         report = result.report
         if report.verification.status != "passed":
             raise SystemExit(f"{model.stem}: {report.warnings}")
-        without = eaves.optimize(model, sample_inputs=inputs, effort=effort, skip_rules="kernels", verify=False)
+        without = eaves.optimize(
+            model, sample_inputs=inputs, compare=False, effort=effort, skip_rules="kernels", verify=False
+        )
         contenders = {
             "runtime": Session(str(model), optimized=True),
             "ours": result.compile(),
@@ -64,7 +66,7 @@ def by_family(models: Sequence[Path], runs: int) -> None:
         inputs = inputs_of(model)
         skips = {"all": [], **{family: [family] for family in families}}
         results = {
-            name: eaves.optimize(model, sample_inputs=inputs, skip_rules=skip, verify=False)
+            name: eaves.optimize(model, sample_inputs=inputs, compare=False, skip_rules=skip, verify=False)
             for name, skip in skips.items()
         }
         timings = time_alternately({name: partial(each.compile(), inputs) for name, each in results.items()}, runs)

@@ -9,8 +9,9 @@ from eaves.frontends.source import CannotRunError, Run
 from eaves.options import Options
 from eaves.pipeline import Job
 from eaves.report import Record, Report, Timing
+from eaves.reporting.comparison import comparison_of, original_call
 from eaves.stages import Progress
-from eaves.timing import time_alternately
+from eaves.timing import time_in_turns, timing_of
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
 
@@ -33,31 +34,35 @@ def bench(
     """Optimize a model as `optimize` does, then time the original and the result on the same inputs."""
     if runs < 1:
         raise InvalidOptionError(f"runs must be at least 1, not {runs}")
-    job = Job(model, Options.model_validate({"target": target, **options}), progress)
+    checked = Options.model_validate({"target": target, **options})
+    job = Job(model, checked.model_copy(update={"compare": False}), progress)  # The report gets the times below.
     if not job.target.attached:
         raise InvalidOptionError(f"target {target!r} cannot be timed, since no such device is attached")
     result = job.run()
     if progress is not None:
         progress("bench")
     contenders: dict[str, Run] = {}
-    notes = []
+    notes, report = [], result.report
     try:
         ours = result.artifact.open(optimized=True)
         if job.target.plain_contender:
             contenders[job.target.plain_contender] = job.build(job.search([])).open(optimized=True)
-        sample = job.verifier.sampler.samples(ours)[0]
+        sample = job.verifier.sampler.first(ours)
     except CannotRunError as error:
         raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None
     contenders["eaves"] = ours
     calls: dict[str, Callable[[], object]] = {name: partial(run, sample.inputs) for name, run in contenders.items()}
     try:
-        original = partial(job.source.open(optimized=True), {**sample.inputs, **job.bindings.constants})
-        original()
-        calls = {job.source.contender: original, **calls}
+        calls = {job.source.contender: original_call(job, sample.inputs)[0], **calls}
     except CannotRunError as error:
-        notes.append(f"{job.source.runtime} cannot run the original model: {error}")
+        notes.append(str(error))
+        report = report.not_compared(str(error)) if checked.compare else report
     if symbols_in(tuple(job.graph.input_types.values())) and not job.options.sample_inputs:
         notes.append("Dynamic dims were timed at small generated sizes: pass sample_inputs for real ones")
-    timings = time_alternately(calls, runs)
+    times = time_in_turns(calls, runs)
+    if checked.compare and job.source.contender in times:
+        comparison = comparison_of(job, report, sample, times[job.source.contender], times["eaves"])
+        report = report.model_copy(update={"comparison": comparison})
+    timings = {name: timing_of(seconds) for name, seconds in times.items()}
     speedups = {name: timing.median / timings["eaves"].median for name, timing in timings.items() if name != "eaves"}
-    return Benchmark(timings=timings, speedups=speedups, shapes=sample.shapes, notes=notes, report=result.report)
+    return Benchmark(timings=timings, speedups=speedups, shapes=sample.shapes, notes=notes, report=report)

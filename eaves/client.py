@@ -104,6 +104,8 @@ class RemoteResult:
         self._client = client
         self._artifacts = list(job["artifacts"])
         self.job_id: str = job["id"]
+        self.cached = bool(job.get("cached"))
+        """Whether an earlier job made the result, and so took the times in the report."""
         self.report = Report.model_validate(job["report"])
         self.source_data = source_data
         """The external data files of the original."""

@@ -102,6 +102,8 @@ class Options(BaseModel):
     """Fail with `VerificationError` where the result would be unchecked, or a fallback."""
     tolerance: float | None = Field(None, ge=0)
     """The largest error allowed in a float output, as a share of its largest value. By default it goes by type."""
+    compare: bool = True
+    """Whether to time the result against the original on its own runtime, for a few seconds at most."""
     effort: Literal["fast", "default", "measured"] = "default"
     """`fast` searches less. `measured` times the close choices, and keeps the plain graph if that is faster."""
     skip_rules: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()

@@ -12,6 +12,7 @@ from eaves.frontends.source import Run
 from eaves.optimizer import Optimizer
 from eaves.options import Options
 from eaves.report import Verification
+from eaves.reporting.comparison import with_comparison
 from eaves.reporting.dump import Dump
 from eaves.reporting.html.subject import Subject
 from eaves.reporting.summary import report_on
@@ -133,4 +134,7 @@ class Job(Optimizer):
     def _result(self, verdict: Verdict, comparison: PlainComparison) -> Result:
         artifact, name = verdict.artifact, self.path.name if self.path else ""
         subject = Subject(name, self.graph, artifact.graph, self.costs, self.sizes)
-        return Result(artifact, report_on(self, verdict, comparison), self.source.data_files(), subject)
+        report = report_on(self, verdict, comparison)  # First, as timing compiles dynamic dims, which it would show.
+        if self.options.compare:
+            report = with_comparison(report, self, artifact, self.verifier.sampler)
+        return Result(artifact, report, self.source.data_files(), subject)

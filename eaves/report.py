@@ -5,6 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from eaves.options import TargetName
+from eaves.units import scaled
+
+_NOT_COMPARED = "The speed was not measured against the original"
 
 
 class Record(BaseModel):
@@ -114,6 +117,45 @@ class Measurement(Record):
     """Of the inputs that were timed."""
 
 
+class SpeedComparison(Record):
+    """The result and the original on its own runtime with its optimizations on, timed in turns on one machine."""
+
+    against: str
+    """That runtime and its version."""
+    original_seconds: float
+    optimized_seconds: float
+    speedup: float
+    """The ratio of those two medians."""
+    low: float
+    high: float
+    """With `low`, what the noise leaves open of the speed-up."""
+    runs: int
+    shapes: dict[str, list[int]]
+    """Of the inputs that were timed."""
+    generated_sizes: bool = False
+    """Whether dynamic dims were timed at small sizes of Eaves's choosing, for want of sample inputs."""
+
+    @property
+    def verdict(self) -> str:
+        if self.low > 1:
+            return f"{_ratio(self.speedup)} as fast as {self.against}"
+        return "Slower: keep the original" if self.high < 1 else f"No faster than {self.against}"
+
+    @property
+    def evidence(self) -> str:
+        """The figures behind the verdict, in sentences."""
+        ours, theirs = scaled(self.optimized_seconds, "s"), scaled(self.original_seconds, "s")
+        runs = "one run" if self.runs == 1 else f"{self.runs} runs"
+        return (
+            f"A run takes {ours}, and the original takes {theirs} under {self.against} with its optimizations on. "
+            f"That is {_ratio(self.low)} to {_ratio(self.high)} as fast, from {runs} of each."
+        ) + " Dynamic dims had small generated sizes: pass sample inputs for real ones." * self.generated_sizes
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2g}x" if ratio < 0.1 else f"{ratio:,.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}x"
+
+
 class Report(Record):
     target: TargetName
     inputs: dict[str, str]
@@ -138,13 +180,26 @@ class Report(Record):
     """The name of the device profile behind the predictions."""
     measurement: Measurement | None = None
     """Only at effort `measured`."""
+    comparison: SpeedComparison | None = None
+    """Null if `compare` was off, or with a note if it could not be measured."""
     warnings: list[str]
     notes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        """Whether the result is faster than the original, in plain words."""
+        return self.comparison.verdict if self.comparison else "Speed not measured"
+
+    def not_compared(self, reason: str) -> "Report":
+        return self.model_copy(update={"notes": [*self.notes, f"{_NOT_COMPARED}: {reason}."]})
 
     def without_timings(self) -> "Report":
         """What the same model and options give every time."""
         compilation = self.compilation.model_copy(update={"seconds": None})
-        return self.model_copy(update={"timings": {}, "measurement": None, "compilation": compilation})
+        notes = [note for note in self.notes if not note.startswith(_NOT_COMPARED)]
+        return self.model_copy(
+            update={"timings": {}, "measurement": None, "comparison": None, "notes": notes, "compilation": compilation}
+        )
 
 
 class Description(Record):

@@ -25,7 +25,7 @@ def main() -> None:
 
     every_family = {rule.family for rule in eaves.rules()}
     contenders = {
-        "plain XLA": eaves.optimize(model, skip_rules=sorted(every_family), verify=False).compile(),
+        "plain XLA": eaves.optimize(model, skip_rules=sorted(every_family), verify=False, compare=False).compile(),
         "ONNX Runtime": Session(model, optimized=True),
         "Eaves": program,
     }
@@ -39,7 +39,7 @@ def main() -> None:
     print(f"On a new image it picks class {logits.argmax()}, and is within {error:.1e} of ONNX Runtime.\n")
     for name, timing in timings.items():
         print(f"{name:>14} {timing.median * 1e3:7.2f} ms")
-    print(f"\nMeasured speed-up over plain XLA: {timings['plain XLA'].median / timings['Eaves'].median:.2f}x")
+    print(f"\nThe service's verdict: {report.verdict}.")
     if report["verification"]["status"] != "passed" or report["fallback"] or not error < 1e-4:
         raise SystemExit("The result failed its check.")
 

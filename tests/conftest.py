@@ -19,3 +19,11 @@ def _private_folders(tmp_path_factory):
             patch.setenv(f"XDG_{kind}_HOME", folder)
             patch.setenv(f"EAVES_{kind}_DIR", folder)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_timed_run():
+    """Thousands of jobs compare their speed, and no test reads a real time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eaves.reporting.comparison.MOST_RUNS", 1)
+        yield

@@ -4,7 +4,6 @@ The search rules that out by its own costs. This uses better evidence where ther
 `measured`, or else the compiler's own estimate, as most gains on a TPU are within the cost model's error.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from functools import partial
 from eaves.frontends.source import CannotRunError
 from eaves.report import Measurement
 from eaves.targets.base import Artifact, Target
-from eaves.timing import time_alternately
+from eaves.timing import time_in_turns, timing_of
 from eaves.verify.samples import Sampler
 
 _SECONDS = 12
@@ -52,11 +51,7 @@ def compare_with_plain(
 
 def _measure(optimized: Artifact, plain: Artifact, sampler: Sampler) -> Measurement:
     runs = {"optimized": optimized.open(optimized=True), "plain": plain.open(optimized=True)}
-    sample = sampler.samples(runs["optimized"])[0]
+    sample = sampler.first(runs["optimized"])
     calls = {name: partial(run, sample.inputs) for name, run in runs.items()}
-    time_alternately(calls, 1)  # Dynamic dims compile here.
-    start = time.perf_counter()
-    time_alternately(calls, 1)
-    affordable = int(_SECONDS / (time.perf_counter() - start))
-    timings = time_alternately(calls, min(max(affordable, _FEWEST_RUNS), _MOST_RUNS))
-    return Measurement(plain=timings["plain"], optimized=timings["optimized"], kept_plain=False, shapes=sample.shapes)
+    times = {name: timing_of(each) for name, each in time_in_turns(calls, _MOST_RUNS, _SECONDS, _FEWEST_RUNS).items()}
+    return Measurement(plain=times["plain"], optimized=times["optimized"], kept_plain=False, shapes=sample.shapes)

@@ -40,14 +40,20 @@ class Sampler:
         self._graph = graph
         self._maker = InputMaker(graph, declared, given)
         self._given_sizes = given_sizes(graph, given)
+        self.accepted: Mapping[str, Any] | None = None
+        """The first inputs that the model ran on."""
 
     @property
     def generates(self) -> bool:
         return bool(self._maker.generated)
 
+    def first(self, run: Run) -> Sample:
+        return self._first_accepted(run, 0, None)[0]
+
     def samples(self, run: Run) -> list[Sample]:
         """One sample, and a second where other sizes, flags or overridden defaults may take another path."""
         first, sizes = self._first_accepted(run, 0, None)
+        self.accepted = self.accepted or first.inputs
         types = [(name, self._graph.input_types[name]) for name in self._maker.generated]
         varies = any(name in self._graph.defaults or _is_flag(type_) for name, type_ in types)
         try:

@@ -45,6 +45,7 @@ def _options(
     threads: Annotated[int | None, _flag("The most threads that a cpu program's kernels use.", "N")] = None,
     verify: Annotated[bool, _flag("Check the result against the original. On by default.", "")] = True,
     strict: Annotated[bool, _flag("Fail if the result would be unchecked, or a fallback.", "", "--strict")] = False,
+    compare: Annotated[bool, _flag("Time the result against the original. On by default.", "")] = True,
     tolerance: Annotated[
         float | None, _flag("The error allowed, as a share of an output's largest value.", "SHARE")
     ] = None,
@@ -73,6 +74,7 @@ def _options(
         "threads": threads,
         "verify": verify,
         "strict": strict or None,
+        "compare": None if compare else False,
         "tolerance": tolerance,
         "effort": effort,
         "skip_rules": [name.strip() for names in skip_rules or [] for name in names.split(",")],

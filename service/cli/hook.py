@@ -119,7 +119,7 @@ def _show(outcomes: list[ModelOutcome], warnings: list[str], written: bool) -> N
             figures = outcome.record.figures
             shown = ", ".join(f"{each.label} {each.show(each.of(figures))}" for each in FIGURES)
             say(f"Wrote {outcome.output}: {shown}.")
-            say(f"  Predicted speed-up {figures.speedup:.2f}x. Verification: {outcome.record.verification}.")
+            say(f"  {outcome.speed}. Verification: {outcome.record.verification}.")
         elif outcome.state == "removed" and written:
             say(f"Dropped {outcome.output}, which {outcome.source} no longer gives.")
         for warning in outcome.warnings:

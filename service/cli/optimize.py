@@ -13,7 +13,7 @@ from eaves.files import replacing
 from eaves.targets import TARGETS, target_for
 from eaves.units import scaled
 from service.cli.flags import check_writable, files_in, with_arrays, with_options
-from service.cli.summary import show_change, show_checks
+from service.cli.summary import show_change, show_checks, show_verdict
 from service.cli.terminal import progress, say, table
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ def optimize(
         check_writable([out, data, report], [*sources, *result.source_data])
         announce("save")
         written = result.save(out)
+    show_verdict(result.report, _where_timed(getattr(result, "cached", False)) if server else "")
     show_change(result.report)
     show_checks(result.report)
     for path in written:
@@ -110,6 +111,8 @@ def bench(
     check_writable([report], [model, *files_in(options)])
     with progress() as announce:
         measured = eaves.bench(model, runs=runs, progress=announce, **with_arrays(options))
+    if measured.report.comparison:
+        say(f"{measured.report.verdict}.\n", "bold")
     rows = [
         (
             _CONTENDERS[name],
@@ -125,6 +128,10 @@ def bench(
     for note in measured.notes:
         say(f"Note: {note}")
     _write_json(measured, report)
+
+
+def _where_timed(cached: bool) -> str:
+    return f"They were timed on the server{', for an earlier job with the same model and options' * cached}."
 
 
 def _is_page(path: Path) -> bool:

@@ -15,6 +15,15 @@ _MOST_OPS = 12
 _MOST_RULES = 6
 
 
+def show_verdict(report: Report, remark: str = "") -> None:
+    if timed := report.comparison:
+        say(f"{timed.verdict}.", "bold green" if timed.low > 1 else "bold yellow")
+        say(f"{timed.evidence} {remark}".rstrip())
+    else:
+        say(f"{report.verdict}.", "bold")
+    say()
+
+
 def show_change(report: Report) -> None:
     before, after, weights = report.before, report.after, report.weights
     changes = {op: after.ops.get(op, 0) - before.ops.get(op, 0) for op in before.ops | after.ops}
@@ -24,13 +33,12 @@ def show_change(report: Report) -> None:
         ("Arithmetic", before.flops, after.flops, "FLOP"),
         ("Memory traffic", before.bytes, after.bytes, "B"),
         ("Weights", weights.before_bytes, weights.after_bytes, "B"),
-        ("Predicted time", before.predicted_seconds, after.predicted_seconds, "s"),
     ]
     rows = [(label, scaled(old, unit), scaled(new, unit)) for label, old, new, unit in amounts]
-    if timed := report.measurement:
-        rows.append(("Measured time", _spread(timed.plain), _spread(timed.optimized)))
     table(["", "Before", "After"], [("Nodes", before.nodes, after.nodes), *counts, *rows], numbers=[1, 2])
     say(f"Rules: {_most_used(dict.fromkeys(report.rule_sources, 0) | report.rules)}. Search: {report.stop_reason}.")
+    if timed := report.measurement:
+        say(f"A run took {_spread(timed.optimized)} with the rules, and {_spread(timed.plain)} with none.")
 
 
 def show_checks(report: Report) -> None:

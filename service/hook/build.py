@@ -20,6 +20,8 @@ class Draft:
     files: dict[str, Path]
     """Where each output lies for now."""
     warnings: list[str] = field(default_factory=list)
+    speed: str | None = None
+    """The measured verdict. It stays out of the record, which must come out the same every time."""
 
 
 def build(model: Model, tree: Tree, drafts: Path, server: str | None) -> Draft:
@@ -55,7 +57,7 @@ def build(model: Model, tree: Tree, drafts: Path, server: str | None) -> Draft:
     outputs = {name: digests(path)[0] for name, path in files.items()}
     record = LockRecord(model.source, inputs, model.options_digest, outputs, figures, report.verification.status)
     fallback = [f"fewer rules were used, which is a bug in Eaves: {report.fallback}"] if report.fallback else []
-    return Draft(record, files, [*fallback, *report.warnings])
+    return Draft(record, files, [*fallback, *report.warnings], report.verdict if report.comparison else None)
 
 
 def _external_data(source: Path) -> list[PurePosixPath]:

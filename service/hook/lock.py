@@ -21,10 +21,6 @@ class Figures:
     memory_bytes: int
     file_bytes: int
 
-    @property
-    def speedup(self) -> float:
-        return self.original_predicted_seconds / self.predicted_seconds if self.predicted_seconds else 1
-
 
 @dataclass(frozen=True)
 class LockRecord:

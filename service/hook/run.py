@@ -55,6 +55,7 @@ class HookRun:
             return ModelOutcome(model.source, model.output, "failed", problems=[str(error)], refused=refused)
         self.changes[model.output] = draft
         outcome = ModelOutcome(model.source, model.output, "optimized", draft.record, warnings=[*draft.warnings])
+        outcome.speed = draft.speed or outcome.speed
         return self._within_budget(model, outcome)
 
     def _draft(self, model: Model, folder: Path) -> Draft:

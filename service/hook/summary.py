@@ -26,6 +26,7 @@ class ModelOutcome:
     warnings: list[str] = field(default_factory=list)
     refused: bool = False
     """Whether the problem is bad input, not a failed check."""
+    speed: str = "Not measured in this run"
 
     @property
     def exit_code(self) -> int:
@@ -50,6 +51,10 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _VERIFIED = {"passed": "yes", "unchecked": "**unchecked**", "skipped": "**switched off**"}
 _UNVERIFIED = ("unchecked", "not verified")
 _VERDICTS = ("passed", *_UNVERIFIED, "removed")
+_LEGEND = (
+    "Speed is measured against the original on its own runtime, by the job that makes an output. "
+    "The predicted time is the cost model's. Percentages are changes since the base commit."
+)
 
 
 def markdown(outcomes: Sequence[ModelOutcome], warnings: Sequence[str]) -> bytes:
@@ -59,10 +64,10 @@ def markdown(outcomes: Sequence[ModelOutcome], warnings: Sequence[str]) -> bytes
         parts.insert(0, f"{counts['failed']} of {len(outcomes)} failed")
     lines = [f"## Eaves: {', '.join(parts) or '0 passed'}", ""]
     if outcomes:
-        headers = "Model", "Output", "State", "Predicted speed-up", *(each.label.capitalize() for each in FIGURES)
-        rows = [[*headers, "Verified"], [*["---"] * 3, *["--:"] * (len(headers) - 3), "---"], *map(_row, outcomes)]
+        headers = "Model", "Output", "State", "Measured speed", *(each.label.capitalize() for each in FIGURES)
+        rows = [[*headers, "Verified"], [*["---"] * 4, *["--:"] * len(FIGURES), "---"], *map(_row, outcomes)]
         lines += [f"| {' | '.join(row)} |" for row in rows]
-        lines += ["", "Times are predicted, not measured. Percentages are changes since the base commit.", ""]
+        lines += ["", _LEGEND, ""]
     for outcome in outcomes:
         lines += [f"- **Failed** {_code(outcome.source)}: {_code(text)}" for text in outcome.problems]
         lines += [f"- Warning {_code(outcome.source)}: {_code(text)}" for text in outcome.warnings]
@@ -78,7 +83,7 @@ def _row(outcome: ModelOutcome) -> list[str]:
     return [
         *names,
         "**over budget**" if outcome.problems else outcome.state,
-        f"{figures.speedup:.2f}x",
+        _printable(outcome.speed),
         *(each.show(each.of(figures)) + _change(each, outcome) for each in FIGURES),
         _VERIFIED.get(outcome.record.verification, ""),
     ]

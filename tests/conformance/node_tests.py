@@ -140,7 +140,9 @@ def outcome(case, target, folder):
         if original is None or mismatch(case, original):
             return "no reference", ""
     try:
-        result = eaves.optimize(case.model, target, constants=case.constants, sample_inputs=case.inputs, verify=False)
+        result = eaves.optimize(
+            case.model, target, constants=case.constants, sample_inputs=case.inputs, verify=False, compare=False
+        )
         if target == "onnx":
             result.save(folder / "model.onnx")
             onnx.checker.check_model(folder / "model.onnx", full_check=True)

@@ -53,7 +53,7 @@ def test_skipping_every_family_changes_nothing():
 def test_progress_names_the_stages():
     stages = []
     report = eaves.optimize(layer(), verify=False, progress=stages.append).report
-    assert (stages[:2], stages[-1]) == (["read", "search"], "compile")
+    assert (stages[:2], stages[-1]) == (["read", "search"], "compare")
     assert report.verification.status == "skipped"
 
 

@@ -76,7 +76,9 @@ def optimized(model, target, price_seed):
     """A function that runs the result, and the rules that built it."""
     declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     shapes = {name: [dim.dim_param or dim.dim_value for dim in dims] for name, dims in declared.items()}
-    job = Job(model, Options(target=target, input_shapes=shapes if target == "cpu" else {}, verify=False))
+    job = Job(
+        model, Options(target=target, input_shapes=shapes if target == "cpu" else {}, verify=False, compare=False)
+    )
     if price_seed is not None:
         job.costs = RandomCosts(job.costs, price_seed)
     artifact = job.build(job.search(job.rules))

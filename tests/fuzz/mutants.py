@@ -81,7 +81,7 @@ def bundles():
     with TemporaryDirectory() as folder:
         paths = [Path(folder, f"{name}.eaves") for name in names]
         for name, path in zip(names, paths, strict=True):
-            eaves.optimize(DATA / "traps" / f"{name}.onnxtxt", verify=False).save(path)
+            eaves.optimize(DATA / "traps" / f"{name}.onnxtxt", verify=False, compare=False).save(path)
         return [path.read_bytes() for path in (DATA / "format_1.eaves", *paths)]
 
 
@@ -116,7 +116,7 @@ def use(path, draw):
     target, suffix = draw.choice(
         [("cpu", ".eaves"), ("onnx", ".onnx")] if path.suffix == ".onnx" else [("cpu", ".eaves")]
     )
-    eaves.optimize(path, target, trust=False).save(path.with_name(f"out{suffix}"))
+    eaves.optimize(path, target, trust=False, compare=False).save(path.with_name(f"out{suffix}"))
 
 
 def outcome(kind, seed, keep):

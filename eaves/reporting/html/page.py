@@ -75,7 +75,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     style = "".join(path.read_text(encoding="utf-8") for path in (THEME, TEMPLATES / "report.css"))
-    helpers = (text.amount, text.share, text.pace, text.counted, text.short, labels.op_label, labels.type_label)
+    helpers = (text.amount, text.share, text.counted, text.short, labels.op_label, labels.type_label)
     environment.filters.update({helper.__name__: helper for helper in (*helpers, labels.node_detail, alike)})
     environment.tests["plottable"] = can_plot
     environment.globals.update(

@@ -17,14 +17,6 @@ def share(part: float, whole: float) -> str:
     return "<1%" if 0 < percent < 1 else f"{percent:.0f}%"
 
 
-def pace(before: float, after: float) -> str:
-    """How two times compare: "1.25x faster"."""
-    if before and after and (ratio := max(before / after, after / before)) >= 1.005:
-        digits = f"{ratio:,.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}"
-        return f"{digits}\N{MULTIPLICATION SIGN} {'faster' if after < before else 'slower'}"
-    return "No work left" if before and not after else "Slower" if after and not before else "No faster"
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

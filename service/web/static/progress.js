@@ -18,6 +18,7 @@ const STAGES = new Map(
     compile: "Compiling",
     write: "Writing ONNX",
     verify: "Verifying",
+    compare: "Timing the result against the original",
     save: "Saving",
   }),
 );

@@ -4,11 +4,13 @@ import * as api from "./api.js";
 import { byId, element } from "./dom.js";
 
 const REPORT = "report.html";
+const CACHED = "An earlier job had the same model and options. This is its result, with the times measured then.";
 
 export async function showResult(job, onProblem) {
   const frame = byId("report");
   const names = Object.keys(job.artifacts).sort((a, b) => a.startsWith("report.") - b.startsWith("report."));
   byId("downloads").replaceChildren(...names.map((name, place) => downloadLink(job.id, name, !place, onProblem)));
+  if (job.cached) byId("notice").textContent = CACHED;
   frame.hidden = !names.includes(REPORT);
   if (!frame.hidden) {
     // A frame cannot send the token, so the report is fetched first.

@@ -6,7 +6,7 @@ import eaves
 from eaves import patterns
 from eaves.reporting.html.page import render_report
 from eaves.reporting.html.subject import Subject
-from eaves.reporting.html.text import amount, pace
+from eaves.reporting.html.text import amount
 from tensor_ir import build
 from tensor_ir.graph import Graph, origin
 from tensor_ir.types import FLOAT32, TensorType
@@ -45,9 +45,9 @@ def timing(median):
 
 @pytest.mark.parametrize("target", ["cpu", "onnx", "gpu:h100", "tpu:v5e"])
 def test_every_target_has_a_whole_report(target):
-    result = eaves.optimize(layer(), target, verify=False)
+    result = eaves.optimize(layer(), target, verify=False, compare=False)
     page, report = Page(result.report_html()), result.report
-    assert headline(page) == f"{pace(report.before.predicted_seconds, report.after.predicted_seconds)} predicted"
+    assert headline(page) == "Speed not measured"
     for side in ("before", "after"):
         assert "<circle" in page.part(f'<figure class="{side}">', "</figure>").html
     assert bool(re.search("has not run on it|nor run on it", page.text)) == (":" in target)
@@ -59,7 +59,7 @@ def test_a_passed_check_says_how_it_was_made(result):
     page = Page(result.report_html())
     verdict = page.part('<section id="verdict">', "</section>").text
     assert f"✓ Verified Matches {result.report.verification.reference}." in verdict
-    assert "Nothing was timed" in verdict and "measured" not in verdict
+    assert headline(page) == f"{result.report.verdict} measured" and result.report.comparison.evidence in verdict
     assert 'role="alert"' not in page.html
 
 
@@ -78,15 +78,12 @@ def test_doubts_stand_in_the_title_and_above_the_headline(page_with, fields, tit
     assert ("✓ Verified" in page.text) == ("fallback" in fields)
 
 
-@pytest.mark.parametrize(
-    ("optimized", "expected", "is_noise"),
-    [(0.002, "2.50\u00d7 faster", False), (0.0049, "1.02\u00d7 faster", True), (0.008, "No faster", False)],
-)
-def test_a_measurement_takes_the_headline(page_with, optimized, expected, is_noise):
+@pytest.mark.parametrize(("optimized", "is_noise"), [(0.002, False), (0.0049, True)])
+def test_a_gain_over_the_plain_graph_is_not_the_headline(page_with, optimized, is_noise):
     times = {"plain": timing(0.005), "optimized": timing(optimized)}
-    page = page_with(measurement=times | {"kept_plain": optimized > 0.005, "shapes": {"x": [2, 64]}})
+    page = page_with(measurement=times | {"kept_plain": False, "shapes": {"x": [2, 64]}}, comparison=None)
     assert ("may be noise" in page.text) == is_noise
-    assert headline(page) == f"{expected} measured"
+    assert headline(page) == "Speed not measured"
     assert "5 ms (4.5 ms to 5.5 ms)" in page.text
     assert page.part('<section id="roofline">', "</h2>").text == "Roofline predicted"
 
@@ -137,7 +134,6 @@ def test_hostile_names_stay_text_and_nothing_is_loaded(tmp_path):
 )
 def test_a_model_with_nothing_to_gain_has_a_report(body):
     page = Page(eaves.optimize(parse(body), "onnx", verify=False).report_html())
-    assert headline(page) == "No faster predicted"
     assert "No op changed." in page.text
 
 
@@ -168,9 +164,3 @@ def test_five_thousand_nodes_with_no_repeats_are_capped_and_say_so(page_with):
 
 def test_amounts():
     assert amount(-2.5e-6, "s") == "\u22122.5\u00a0\u00b5s"
-    assert [pace(1, after) for after in (0.001, 0.999, 2, 0)] == [
-        "1,000\u00d7 faster",
-        "No faster",
-        "2.00\u00d7 slower",
-        "No work left",
-    ]

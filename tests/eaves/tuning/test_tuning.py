@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 import eaves
-from eaves.report import Timing
 from eaves.tuning import calibration, probes, store
 from eaves.tuning.fit import TimedGraph, fit, log_errors
 from eaves.tuning.kernel_probes import KERNEL_PROBES, repeated
@@ -43,9 +42,7 @@ def model():
 
 
 def on_the_clock(monkeypatch, plain, optimized):
-    timings = {"plain": plain, "optimized": optimized}
-    timings = {name: Timing(median=each, low=each, high=each, runs=5) for name, each in timings.items()}
-    monkeypatch.setattr(comparison, "time_alternately", lambda calls, runs: timings)
+    monkeypatch.setattr(comparison, "time_in_turns", lambda *_: {"plain": [plain], "optimized": [optimized]})
 
 
 def test_a_fit_finds_the_device_behind_the_times():

@@ -36,6 +36,7 @@ def test_optimize_then_run_and_inspect(small):
     report = json.loads(Path("r.json").read_text())
     assert re.search(rf"Nodes +{report['before']['nodes']} +{report['after']['nodes']}", shown)
     assert "Verified" in shown
+    assert shown.startswith(f"{eaves.Report.model_validate(report).verdict}.\nA run takes ")
     assert "[red]file" in cli("run m.eaves in.npz out.npz")
     small.assert_right(np.load("out.npz"))
     assert json.loads(cli("inspect m.eaves --json"))["inputs"]["x:0"] == "float32[2,4]"
@@ -59,6 +60,7 @@ def test_every_option_has_a_flag(monkeypatch):
     monkeypatch.setattr(eaves, "optimize", optimize)
     flags = "--target cpu --input-shape x:1 --sample-inputs in.npz --constants in.npz --numerics exact --verify"
     flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py --strict --threads 2"
+    flags += " --no-compare"
     assert "differs" in cli(
         f"optimize m.onnx {flags} --tolerance 1 --skip-rules a,b --skip-rules c --profile cpu --max-growth 0", 1
     )

@@ -1,3 +1,4 @@
+import re
 import shutil
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
@@ -229,3 +230,14 @@ def test_an_unchecked_model_has_not_passed_and_fails_when_strict(repo, tmp_path)
     assert "strict allows no unchecked result" in repo.hook("run", "--summary", summary, code=1)
     assert summary.read_text().startswith("## Eaves: 1 of 2 failed\n")
     repo.hook("run", "--check", code=1)
+
+
+def test_the_summary_gives_the_measured_verdict_and_the_lock_does_not(repo, tmp_path):
+    summary = tmp_path / "summary.md"
+    shown = repo.hook("run", "--summary", summary)
+    verdict = re.search(r"\| optimized \| (.*?) \|", summary.read_text())[1]
+    assert re.match(r"Slower: keep the original|(No faster than|.*x as fast as) ONNX Runtime", verdict)
+    assert verdict in shown and "speed-up" not in shown + summary.read_text()
+    assert not re.search("ONNX Runtime|keep the", (repo / "eaves.lock").read_text())
+    repo.hook("run", "--check", "--summary", summary)
+    assert "| up to date | Not measured in this run |" in summary.read_text()

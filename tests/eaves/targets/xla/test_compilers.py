@@ -29,7 +29,7 @@ def check_bundle(result, path, kind):
     built = result.report.compilation
     assert (built.status, built.device_kind, built.ahead_of_time) == ("compiled", kind, True)
     assert (result.report.verification.status, result.report.verification.ran_on) == ("passed", "XLA on cpu")
-    assert "ahead of time" in result.report.notes[-1]
+    assert "ahead of time" in result.report.notes[0]
     assert not result.report.warnings
     result.save(path)
     with zipfile.ZipFile(path) as bundle:
