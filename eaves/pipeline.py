@@ -12,10 +12,10 @@ from eaves.frontends.source import Run
 from eaves.optimizer import Optimizer
 from eaves.options import Options
 from eaves.report import Verification
+from eaves.reporting.baseline import baseline_of
 from eaves.reporting.comparison import with_comparison
 from eaves.reporting.dump import Dump
-from eaves.reporting.html.subject import Subject
-from eaves.reporting.summary import report_on
+from eaves.reporting.summary import report_on, subject_of
 from eaves.result import Result
 from eaves.stages import Progress
 from eaves.targets.base import Artifact
@@ -132,9 +132,10 @@ class Job(Optimizer):
         return verdict, comparison
 
     def _result(self, verdict: Verdict, comparison: PlainComparison) -> Result:
-        artifact, name = verdict.artifact, self.path.name if self.path else ""
-        subject = Subject(name, self.graph, artifact.graph, self.costs, self.sizes)
-        report = report_on(self, verdict, comparison)  # First, as timing compiles dynamic dims, which it would show.
+        artifact = verdict.artifact
+        baseline = baseline_of(self.graph, artifact.graph, self.target.spells_out)
+        # Before the timing, which compiles dynamic dims: the report would show that.
+        report = report_on(self, verdict, comparison, baseline)
         if self.options.compare:
             report = with_comparison(report, self, artifact, self.verifier.sampler)
-        return Result(artifact, report, self.source.data_files(), subject)
+        return Result(artifact, report, self.source.data_files(), subject_of(self, artifact, baseline))

@@ -162,6 +162,10 @@ class Report(Record):
     outputs: dict[str, str]
     before: GraphSummary
     after: GraphSummary
+    source_ops: dict[str, int] = {}
+    """The model's own nodes by op, in its format's terms, on every target."""
+    unpriced_ops: dict[str, int] = {}
+    """Nodes of the result whose arithmetic the cost model does not know, so that `flops` and times leave it out."""
     weights: WeightSummary
     rules: dict[str, int]
     """For each rule, the nodes of the result that it built."""
@@ -189,6 +193,11 @@ class Report(Record):
     def verdict(self) -> str:
         """Whether the result is faster than the original, in plain words."""
         return self.comparison.verdict if self.comparison else "Speed not measured"
+
+    @property
+    def counts_own_nodes(self) -> bool:
+        """Whether `before` and `after` count nodes as a model file does, and not ops of the tensor IR."""
+        return not self.source_ops or self.source_ops == self.before.ops
 
     def not_compared(self, reason: str) -> "Report":
         return self.model_copy(update={"notes": [*self.notes, f"{_NOT_COMPARED}: {reason}."]})

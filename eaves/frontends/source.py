@@ -74,6 +74,10 @@ class Source(Protocol):
     def ops(self) -> dict[str, int]:
         """Nodes by op, in the format's own terms."""
 
+    @property
+    def node_ops(self) -> Mapping[str, str]:
+        """The op of each node of the main graph, by its name among the IR's sources. Empty if nodes have no names."""
+
     def read(
         self,
         shapes: Mapping[str, Sequence[int | str]],

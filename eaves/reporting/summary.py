@@ -1,26 +1,36 @@
 """Putting together the report on a finished job."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from eaves.optimizer import Optimizer
 from eaves.patterns.job import unused_warnings
 from eaves.report import GraphSummary, Report, WeightSummary
+from eaves.reporting.baseline import Baseline
+from eaves.reporting.html.subject import Subject
+from eaves.targets.base import Artifact
 from eaves.verify.plain import PlainComparison
 from eaves.verify.verifier import Verdict
 from egraph.core.rule import Rule
-from egraph.cost.estimate import Estimate, estimate
+from egraph.cost.estimate import Estimate, estimate, weight_bytes
 from egraph.cost.pricing import Pricing
 from egraph.search import weight_budget
 from tensor_ir.errors import listed
+from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph
 from tensor_ir.limits import peak_bytes
+from tensor_ir.ops.control import Opaque
+from tensor_ir.ops.foreign import Foreign
 
 
-def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> Report:
+def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison, baseline: Baseline) -> Report:
     artifact = verdict.artifact
     graph, outcome = artifact.graph, artifact.outcome
-    before, after = (estimate(each, job.costs, job.sizes) for each in (job.graph, graph))
+    before, after = (estimate(each, job.costs, job.sizes) for each in (baseline.graph, graph))
     ops = artifact.op_counts() or (before.ops, after.ops)
+    credited = baseline.credited(outcome.rule_sources)
+    in_vain = outcome.rule_sources.keys() - credited
+    unpriced = (node.op for node in graph.all_nodes() if isinstance(node.op, Opaque | Foreign) and not node.op.regions)
     patterns = job.patterns.report(outcome, verdict.fallback)
 
     def speedup(more: Sequence[Rule]) -> float:
@@ -32,15 +42,17 @@ def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> 
         target=job.options.target,
         inputs={name: str(type_) for name, type_ in graph.input_types.items()},
         outputs={name: str(node.type) for name, node in zip(graph.output_names, graph.outputs, strict=True)},
-        before=_summary(job, job.graph, before, ops[0]),
+        before=_summary(job, baseline.graph, before, ops[0]),
         after=_summary(job, graph, after, ops[1]),
+        source_ops=job.source.ops,
+        unpriced_ops=dict(Counter(op.name for op in unpriced).most_common()),
         weights=WeightSummary(
-            before_bytes=before.weight_bytes,
+            before_bytes=weight_bytes(job.graph),
             after_bytes=after.weight_bytes,
             budget_bytes=weight_budget(job.graph, job.options.growth_limit),
         ),
-        rules=outcome.rules,
-        rule_sources=outcome.rule_sources,
+        rules={rule: count for rule, count in outcome.rules.items() if rule not in in_vain},
+        rule_sources=credited,
         patterns=patterns,
         stop_reason=outcome.stop_reason,
         timings=job.stages.seconds(search=outcome.timings),
@@ -52,6 +64,16 @@ def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison) -> 
         warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
         notes=[*_notes_on_defaults(job), *verdict.notes, *artifact.notes, *comparison.notes],
     )
+
+
+def subject_of(job: Optimizer, artifact: Artifact, baseline: Baseline) -> Subject:
+    node_ops = job.source.node_ops
+    working = {name for node in job.graph.all_nodes() if compact_weight(node) is None for name in node.sources}
+    folded = Counter(op for name, op in node_ops.items() if name not in working)
+    if ops := artifact.op_counts():
+        folded &= Counter(ops[0]) - Counter(ops[1])  # The writer puts back those that the file needs.
+    name = job.path.name if job.path else ""
+    return Subject(name, baseline.graph, artifact.graph, job.costs, job.sizes, node_ops, dict(folded.most_common()))
 
 
 def _summary(job: Optimizer, graph: Graph, costs: Estimate, ops: dict[str, int]) -> GraphSummary:

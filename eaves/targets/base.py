@@ -19,6 +19,7 @@ from egraph.rules import select_rules
 from egraph.search import Outcome
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.graph import Graph
+from tensor_ir.ops.base import Op
 from tensor_ir.tied_weights import share_tied_weights
 
 if TYPE_CHECKING:
@@ -135,6 +136,10 @@ class Target(Dialect, ABC):
 
     @abstractmethod
     def build(self, outcome: Outcome) -> Artifact: ...
+
+    def spells_out(self, op: Op) -> bool:
+        """Whether this composite is written as the nodes that it stands for, so that recognizing it changes nothing."""
+        return False
 
     def warnings(self, speedup: Callable[[Sequence[Rule]], float]) -> list[str]:
         """About the job. `speedup` predicts how much faster the result would be with these rules too."""

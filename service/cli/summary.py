@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from eaves.report import Report, Timing
 
 _MOST_OPS = 12
-_MOST_RULES = 6
+_MOST_NAMES = 6
 
 
 def show_verdict(report: Report, remark: str = "") -> None:
@@ -28,14 +28,19 @@ def show_change(report: Report) -> None:
     before, after, weights = report.before, report.after, report.weights
     changes = {op: after.ops.get(op, 0) - before.ops.get(op, 0) for op in before.ops | after.ops}
     changed = sorted(filter(changes.get, changes), key=lambda op: (-abs(changes[op]), op))[:_MOST_OPS]
-    counts = [(f"  {op}", before.ops.get(op, 0), after.ops.get(op, 0)) for op in changed]
+    counts: list[tuple[str, object, object]] = [("Nodes", before.nodes, after.nodes)]
+    counts += [(f"  {op}", before.ops.get(op, 0), after.ops.get(op, 0)) for op in changed]
+    if not report.counts_own_nodes:
+        counts = [("Nodes", sum(report.source_ops.values()), ""), ("Ops for XLA", "", after.nodes)]
     amounts = [
         ("Arithmetic", before.flops, after.flops, "FLOP"),
         ("Memory traffic", before.bytes, after.bytes, "B"),
         ("Weights", weights.before_bytes, weights.after_bytes, "B"),
     ]
     rows = [(label, scaled(old, unit), scaled(new, unit)) for label, old, new, unit in amounts]
-    table(["", "Before", "After"], [("Nodes", before.nodes, after.nodes), *counts, *rows], numbers=[1, 2])
+    table(["", "Before", "After"], [*counts, *rows], numbers=[1, 2])
+    if report.unpriced_ops:
+        say(f"Unpriced, and so missing from the arithmetic: {_most_used(report.unpriced_ops)}.")
     say(f"Rules: {_most_used(dict.fromkeys(report.rule_sources, 0) | report.rules)}. Search: {report.stop_reason}.")
     if timed := report.measurement:
         say(f"A run took {_spread(timed.optimized)} with the rules, and {_spread(timed.plain)} with none.")
@@ -70,7 +75,7 @@ def _spread(timing: Timing) -> str:
     return f"{scaled(timing.median, 's')} ({scaled(timing.low, 's')} to {scaled(timing.high, 's')})"
 
 
-def _most_used(rules: Mapping[str, int]) -> str:
-    names = sorted(rules, key=lambda name: -rules[name])
-    rest = f" and {len(names) - _MOST_RULES} more" if len(names) > _MOST_RULES else ""
-    return ", ".join(names[:_MOST_RULES]) + rest or "none applied"
+def _most_used(counts: Mapping[str, int]) -> str:
+    names = sorted(counts, key=lambda name: -counts[name])
+    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + rest or "none applied"

@@ -8,6 +8,7 @@ from eaves.frontends.detect import Format
 from eaves.frontends.onnx.declared import count_ops, feedable_inputs, type_text, weight_bytes
 from eaves.frontends.onnx.load import OnnxModel
 from eaves.frontends.onnx.reader import read_onnx
+from eaves.frontends.onnx.structure import source_name
 from eaves.frontends.source import Dialect, OnnxNodes, Run
 from eaves.report import Description
 from tensor_ir.graph import Graph
@@ -25,6 +26,10 @@ class OnnxSource:
         self.onnx_nodes = OnnxNodes(model)
         self.inputs = feedable_inputs(model.model)
         self.ops = count_ops(model.model)
+
+    @property
+    def node_ops(self) -> Mapping[str, str]:
+        return {source_name(node): node.op_type for node in self._model.model.graph if node.op_type != "Constant"}
 
     def read(
         self,

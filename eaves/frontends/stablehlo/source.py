@@ -46,6 +46,7 @@ class StableHloSource:
         self.inputs = {each.name: as_value(each.name, each.dtype, each.dims) for each in model.arguments}
         names = (op.name.partition(".")[2] for op in nested_ops(model.module.operation))
         self.ops = dict(Counter(name for name in names if name not in _NOT_COUNTED).most_common())
+        self.node_ops: Mapping[str, str] = {}
         self._surely_ends = False
 
     def read(

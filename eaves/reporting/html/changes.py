@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from eaves.reporting.html.labels import count_ops, headline, is_heavy, op_label
+from eaves.reporting.html.labels import is_heavy
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Trait
@@ -31,31 +31,6 @@ class ChangedRegion:
     def sources(self) -> list[str]:
         return list(dict.fromkeys(source for node in self.before or self.after for source in node.sources))
 
-    @property
-    def title(self) -> str:
-        """The ops that went and came, without the light ones that stayed."""
-        old, new = count_ops(self.before), count_ops(self.after)
-        if old == new:
-            return f"{headline(old)}, in another form"
-        heavy = count_ops(node for node in self.before if is_heavy(node.op))
-        told = [{op: count for op, count in each.items() if op in heavy or old[op] != new[op]} for each in (old, new)]
-        return " \N{RIGHTWARDS ARROW} ".join(map(headline, told if all(told) else (old, new)))
-
-
-@dataclass(frozen=True)
-class Change:
-    """Regions that were rewritten alike, whatever their sizes. The first gains or loses most."""
-
-    regions: list[ChangedRegion]
-
-    @property
-    def saving(self) -> float:
-        return sum(region.saving for region in self.regions)
-
-    @property
-    def sizes_differ(self) -> bool:
-        return len({tuple(node.type for node in region.before) for region in self.regions}) > 1
-
 
 def operands(node: Node) -> list[Node]:
     """What it reads at run time, seen through barriers."""
@@ -68,18 +43,14 @@ def operands(node: Node) -> list[Node]:
     return list(dict.fromkeys(found))
 
 
-def find_changes(before: Graph, after: Graph, seconds: tuple[Mapping[Node, float], ...]) -> list[Change]:
-    """Those that change the predicted time most come first. `seconds` has each node's, before and after."""
+def changed_regions(before: Graph, after: Graph, seconds: tuple[Mapping[Node, float], ...]) -> list[ChangedRegion]:
+    """`seconds` has each node's, before and after."""
     old, new = _keys(before), _keys(after)
-    removed, added = _Side(_unmatched(old, new)), _Side(_unmatched(new, old))
-    regions = _regions(removed, added)
-    folded: dict[Hashable, list[ChangedRegion]] = defaultdict(list)
+    regions = _regions(_Side(_unmatched(old, new)), _Side(_unmatched(new, old)))
     for region in regions:
         region.saving = sum(seconds[0].get(node, 0) for node in region.before)
         region.saving -= sum(seconds[1].get(node, 0) for node in region.after)
-        folded[_outline(region.before), _outline(region.after)].append(region)
-    changes = [Change(sorted(each, key=lambda region: -abs(region.saving))) for each in folded.values()]
-    return sorted(changes, key=lambda change: -abs(change.saving))
+    return regions
 
 
 def _keys(graph: Graph) -> dict[Node, Hashable]:
@@ -181,8 +152,3 @@ def _regions(removed: _Side, added: _Side) -> list[ChangedRegion]:
     for node in added.nodes:
         region_of[added.anchor[node]].after.append(node)
     return regions
-
-
-def _outline(nodes: list[Node]) -> Hashable:
-    position = {node: place for place, node in enumerate(nodes)}
-    return tuple((op_label(node.op), *(position.get(x) for x in operands(node))) for node in nodes)

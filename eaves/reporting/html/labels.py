@@ -66,7 +66,7 @@ def op_label(op: Op) -> str:
     """Its name, with what tells one sort of convolution from another."""
     if isinstance(op, Conv):
         return f"{'grouped ' * (op.groups > 1)}conv {_times(sweep.size for sweep in op.sweeps)}"
-    return op.name
+    return "matmul" if isinstance(op, Dot) else op.name
 
 
 def count_ops(nodes: Iterable[Node]) -> Counter[str]:
@@ -75,7 +75,7 @@ def count_ops(nodes: Iterable[Node]) -> Counter[str]:
 
 
 def headline(counts: Mapping[str, int]) -> str:
-    """The ops of a kernel or a region in a few words."""
+    """The ops of a kernel in a few words."""
     names = [name if count == 1 else f"{count:,} {name}" for name, count in counts.items()]
     rest = " + \N{HORIZONTAL ELLIPSIS}" * (len(names) > _MOST_OPS_NAMED)
     return " + ".join(names[:_MOST_OPS_NAMED]) + rest or "nothing"

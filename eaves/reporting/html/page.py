@@ -11,13 +11,14 @@ from markupsafe import Markup
 
 from eaves.report import Report
 from eaves.reporting.html import TEMPLATES, THEME, labels, rails, text
-from eaves.reporting.html.changes import find_changes
+from eaves.reporting.html.changes import changed_regions
 from eaves.reporting.html.kernels import KernelRow, alike, kernels_of, node_seconds
-from eaves.reporting.html.payoff import payoffs, rules_by_region
 from eaves.reporting.html.roofline import RooflinePlot, can_plot, radius
+from eaves.reporting.html.sentences import listing, rules_by_region, tell
 from eaves.reporting.html.subject import Subject
 from eaves.version import VERSION
 from egraph.cost.pricing import DEFAULT_SAMPLE_SIZE, Pricing
+from egraph.rules import RULES
 from tensor_ir.binding import symbols_in
 from tensor_ir.graph import Graph, Node
 
@@ -45,7 +46,8 @@ def render_report(report: Report, subject: Subject) -> str:
     pricing = Pricing(subject.costs, subject.sample_sizes)
     before, after = _Column.of("before", subject.before, pricing), _Column.of("after", subject.after, pricing)
     plotted = [kernel for side in (before, after) for kernel in side.kernels if can_plot(kernel)]
-    changes = find_changes(subject.before, subject.after, (before.by_node, after.by_node))
+    regions = changed_regions(subject.before, subject.after, (before.by_node, after.by_node))
+    changes = tell(regions, subject.before, subject.node_ops)
     touched = rules_by_region(changes, report.rule_sources)
     symbols = sorted(symbols_in(tuple(subject.before.input_types.values())))
     return _template().render(
@@ -57,7 +59,8 @@ def render_report(report: Report, subject: Subject) -> str:
         roofline=RooflinePlot(plotted, pricing) if plotted else None,
         changes=changes,
         touched=touched,
-        payoffs=payoffs(report, touched),
+        folded=subject.folded,
+        identities={rule.name: rule.identity for rule in RULES},
         sample_sizes={symbol: subject.sample_sizes.get(symbol, DEFAULT_SAMPLE_SIZE) for symbol in symbols},
         sampled=pricing.sample_type,
         has_regions=any(node.op.regions for node in subject.before.nodes),
@@ -76,7 +79,7 @@ def _template() -> jinja2.Template:
     )
     style = "".join(path.read_text(encoding="utf-8") for path in (THEME, TEMPLATES / "report.css"))
     helpers = (text.amount, text.share, text.counted, text.short, labels.op_label, labels.type_label)
-    environment.filters.update({helper.__name__: helper for helper in (*helpers, labels.node_detail, alike)})
+    environment.filters.update({helper.__name__: helper for helper in (*helpers, labels.node_detail, alike, listing)})
     environment.tests["plottable"] = can_plot
     environment.globals.update(
         version=VERSION,

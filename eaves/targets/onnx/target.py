@@ -26,6 +26,7 @@ from egraph.cost.model import CostModel
 from egraph.effort import FAST
 from egraph.search import Outcome, search, weight_budget
 from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Op
 
 
 class OnnxTarget(Target):
@@ -68,6 +69,9 @@ class OnnxTarget(Target):
 
     def costs(self) -> CostModel:
         return Opset.of(self._model.model).costs()
+
+    def spells_out(self, op: Op) -> bool:
+        return Opset.of(self._model.model).lacks(op)
 
     def build(self, outcome: Outcome) -> Artifact:
         # With no rules the nodes stay as they are, so that the last fallback rests on neither reader nor writer.

@@ -1,5 +1,6 @@
-from eaves.reporting.html.changes import find_changes
+from eaves.reporting.html.changes import changed_regions
 from eaves.reporting.html.rails import MOST_ROWS, draw
+from eaves.reporting.html.sentences import listing, tell
 from tensor_ir import build
 from tensor_ir.graph import Graph, origin
 from tensor_ir.types import FLOAT32, TensorType
@@ -9,10 +10,10 @@ from tests.eaves.reporting.subjects import stack
 X = build.parameter("x", TensorType(FLOAT32, (8, 8)))
 
 
-def changes_of(before, after):
+def changes_of(before, after, **node_ops):
     """Each node costs a second."""
     seconds = dict.fromkeys([*before.nodes, *after.nodes], 1)
-    return find_changes(before, after, (seconds, seconds))
+    return tell(changed_regions(before, after, (seconds, seconds)), before, node_ops)
 
 
 def graph_of(*outputs):
@@ -27,7 +28,8 @@ def test_layers_rewritten_alike_share_one_change_whatever_their_sizes():
     widths = [4, 8, 16, 4]
     (change,) = changes_of(stack(widths, folded=False), stack(widths, folded=True))
     assert [region.sources for region in change.regions] == [[f"matmul{n}", f"scale{n}"] for n in range(3)]
-    assert (change.regions[0].title, change.saving, change.sizes_differ) == ("dot + mul → dot", 3, True)
+    assert change.sentence == "In 3 places, 1 matmul and 1 mul nodes became 1 matmul op."
+    assert (change.saving, change.sizes_differ) == (3, True)
 
 
 def test_merged_matmuls_are_one_region():
@@ -38,8 +40,8 @@ def test_merged_matmuls_are_one_region():
     with origin(*"qkv"):
         merged = build.matmul(X, build.constant(normal(8, 24)))
         slices = [build.slice_axis(merged, 1, start, 8) for start in (0, 8, 16)]
-    (change,) = changes_of(graph_of(*matmuls), graph_of(*slices))
-    assert [region.title for region in change.regions] == ["3 dot → dot + 3 slice"]
+    (change,) = changes_of(graph_of(*matmuls), graph_of(*slices), q="Gemm", k="Gemm", v="MatMul")
+    assert change.sentence == "2 Gemm and 1 MatMul nodes became 1 matmul and 3 slice ops."
 
 
 def test_a_matmul_that_took_in_a_distant_scale_is_paired_by_its_weight():
@@ -54,10 +56,9 @@ def test_a_matmul_that_took_in_a_distant_scale_is_paired_by_its_weight():
         with origin("scale"):
             return Graph((x,), (score if scale_first else build.mul(score, 2),))
 
-    regions = [region for change in changes_of(attend(False), attend(True)) for region in change.regions]
-    assert {region.title: region.sources for region in regions} == {
-        "dot, in another form": ["query"],
-        "dot + mul → dot": ["score", "scale"],
+    assert {change.sentence: change.regions[0].sources for change in changes_of(attend(False), attend(True))} == {
+        "1 matmul node got other weights, shapes or layouts.": ["query"],
+        "1 matmul and 1 mul nodes became 1 matmul op.": ["score", "scale"],
     }
 
 
@@ -73,7 +74,21 @@ def test_removed_ops_are_shown_without_their_unchanged_neighbours():
         return graph_of(x)
 
     (change,) = changes_of(chain(True), chain(False))
-    assert [region.title for region in change.regions] == ["2 transpose → nothing"] * 3
+    assert change.sentence == "In 3 places, 2 transpose nodes were removed."
+
+
+def test_what_only_the_ir_shows_is_no_change():
+    def mean(*names, flat=False):
+        with origin(*names):
+            reduced = build.reduce("mean", X, [1])
+            return graph_of(build.reshape(reduced, (8,)) if flat else reduced)
+
+    assert changes_of(mean("mean"), mean("mean", "twin")) == []
+    assert changes_of(mean("mean", flat=True), mean("mean"), mean="ReduceMean") == []
+
+
+def test_a_long_listing_is_cut_short_and_still_adds_up():
+    assert listing(dict.fromkeys("abcdefgh", 2), "node") == "2 a, 2 b, 2 c, 2 d, 2 e and 6 other nodes"
 
 
 def test_a_value_keeps_its_rail_to_itself_until_its_last_reader():

@@ -44,7 +44,7 @@ def test_a_loop_of_fused_ops_is_one_kernel_that_pays_its_load_and_its_store():
     found = {kernel.kind: (set(kernel.label.split(" + ")), kernel.bytes, count) for kernel, count in alike(kernels)}
     activation = 8 * 64 * 4
     assert found == {
-        "Matmuls": ({"dot"}, 2 * activation + 64 * 64 * 4, 3),
+        "Matmuls": ({"matmul"}, 2 * activation + 64 * 64 * 4, 3),
         "Elementwise": ({"mul", "tanh"}, 2 * activation + 4, 3),
     }
 

@@ -10,7 +10,7 @@ from eaves.reporting.html.text import amount
 from tensor_ir import build
 from tensor_ir.graph import Graph, origin
 from tensor_ir.types import FLOAT32, TensorType
-from tests.eaves.models import layer, parse
+from tests.eaves.models import layer, normal, parse
 from tests.eaves.reporting.subjects import HOSTILE, Page, cpu_costs, hostile_model, stack
 
 
@@ -51,7 +51,7 @@ def test_every_target_has_a_whole_report(target):
     for side in ("before", "after"):
         assert "<circle" in page.part(f'<figure class="{side}">', "</figure>").html
     assert bool(re.search("has not run on it|nor run on it", page.text)) == (":" in target)
-    assert "2 transpose" in page.part('<section id="changes">', "</section>").text
+    assert "2 Transpose" in page.part('<section id="changes">', "</section>").text
     assert all(rule in page.part('<section id="rules">', "</section>").text for rule in report.rule_sources)
 
 
@@ -88,11 +88,76 @@ def test_a_gain_over_the_plain_graph_is_not_the_headline(page_with, optimized, i
     assert page.part('<section id="roofline">', "</h2>").text == "Roofline predicted"
 
 
-def test_a_rule_is_credited_with_the_regions_that_it_touched(page_with):
-    page = page_with(rules={"idle": 9}, rule_sources={"once": ["scale0"], "twice": ["matmul0", "scale0", "scale1"]})
-    rows = re.findall(r"(idle|once|twice) \d+ ([\d.]+|\u2013)", page.part('<section id="rules">', "</section>").text)
-    assert [rule for rule, _ in rows] == ["twice", "once", "idle"]
-    assert float(rows[0][1]) == pytest.approx(2 * float(rows[1][1]), rel=0.02)
+def lines(page):
+    """Those of "What changed", each with its saving in seconds."""
+    found = re.findall(r'(?:<summary>|<div class="line.*?>)(.*)', page.html)
+    told = [re.fullmatch(r"(.*\.) (?:(saves|costs) (\S+) (.?)s|unpriced|same time)", Page(x).text) for x in found]
+    units = {"": 1, "m": 1e-3, "\u00b5": 1e-6, "n": 1e-9}
+    return {x[1]: float(x[3]) * units[x[4]] * (1 if x[2] == "saves" else -1) if x[2] else 0 for x in told}
+
+
+def encoder(opset):
+    """With a layer norm and a GELU as exporters spell them out, shape arithmetic, and a scale that folds."""
+    model = parse(
+        """(float[batch,64] x) => (float[batch,8,8] y)
+            <float two = {2}, float tiny = {1e-5}, float root = {1.4142135}, float one = {1}, float half = {0.5},
+             int64[2] heads = {8, 8}, int64[1] first = {0}> {
+            mean = ReduceMean<axes = [1]>(x)
+            centred = Sub(x, mean)
+            square = Pow(centred, two)
+            variance = ReduceMean<axes = [1]>(square)
+            guarded = Add(variance, tiny)
+            spread = Sqrt(guarded)
+            normed = Div(centred, spread)
+            product = MatMul(normed, w)
+            h = Mul(product, scale)
+            inner = Div(h, root)
+            curve = Erf(inner)
+            shifted = Add(curve, one)
+            gated = Mul(h, shifted)
+            gelu = Mul(gated, half)
+            shape = Shape(x)
+            batch = Gather(shape, first)
+            target = Concat<axis = 0>(batch, heads)
+            y = Reshape(gelu, target)
+        }""",
+        w=normal(64, 64),
+        scale=normal(64),
+    )
+    model.opset_import[0].version = opset
+    return model
+
+
+def test_a_fusion_that_is_not_in_the_file_gets_no_credit():
+    result = eaves.optimize(encoder(16), "onnx")
+    report, told = result.report, lines(Page(result.report_html()))
+    assert report.after.ops["Erf"] == report.after.ops["Sqrt"] == 1
+    assert [*told][:-1] == [
+        "1 MatMul and 1 Mul nodes became 1 matmul op.",
+        "1 Shape, 1 Gather and 1 Concat nodes had no work left once shapes and constants were worked out.",
+    ]
+    assert [*report.rules] == [*report.rule_sources] == ["scale-after-dot"]
+    saving = report.before.predicted_seconds - report.after.predicted_seconds
+    assert [*told.values()] == pytest.approx([saving, 0, saving], rel=0.01)
+
+
+@pytest.mark.parametrize("target", ["onnx", "cpu"])
+def test_real_fusions_are_told_in_the_models_nodes_and_add_up_before_any_plot(target):
+    result = eaves.optimize(encoder(17), target, input_shapes={"x": (256, 64)}, verify=False, compare=False)
+    page = Page(result.report_html())
+    *parts, total = (told := lines(page)).values()
+    assert any(sentence.startswith("2 ReduceMean, 1 Sub, 1 Pow") for sentence in told)
+    assert sum(parts) == pytest.approx(total, abs=0.01 * sum(map(abs, parts)))
+    assert "recognize-layer-norm" in result.report.rule_sources and sum(result.report.source_ops.values()) == 18
+    assert re.search(r"Nodes ?(18 run as|\d+ from 18)", page.text)
+    assert page.html.index("In all, the predicted") < min(map(page.html.index, ('class="bar ', 'class="plot"')))
+
+
+def test_ops_without_a_price_are_named():
+    model = parse("(float[8,8] x) => (float[8,8] y) { a = custom.Attention(x) \n y = custom.Attention(a) }")
+    result = eaves.optimize(model, "onnx", verify=False)
+    assert result.report.unpriced_ops == {"custom.Attention": 2}
+    assert "does not know the arithmetic of 2 custom.Attention nodes" in Page(result.report_html()).text
 
 
 def test_a_composite_is_one_op_and_an_unused_pattern_says_why():
@@ -106,7 +171,7 @@ def test_a_composite_is_one_op_and_an_unused_pattern_says_why():
 
     result = eaves.optimize(layer(), "onnx", patterns=[dense, absent], verify=False)
     page = Page(result.report_html())
-    assert "\u2192 dense " in page.part("<summary>", "</summary>").text
+    assert "became 1 dense op." in page.part("<summary>", "</summary>").text
     assert " ".join(f"Not used: {result.report.patterns['absent'].reason}".split()) in page.text
 
 
@@ -139,7 +204,7 @@ def test_a_model_with_nothing_to_gain_has_a_report(body):
 
 def test_five_thousand_nodes_in_repeated_layers_are_one_drawing(page_with):
     page = page_with(*(stack([8] * 1251, folded=folded) for folded in (False, True)))
-    assert "1,250 regions changed, in 1 way." in page.text
+    assert "In 1,250 places, " in page.text
     assert len(page.elements) < 500
 
 
@@ -156,7 +221,7 @@ def test_five_thousand_nodes_with_no_repeats_are_capped_and_say_so(page_with):
         return Graph(tuple(inputs), tuple(outputs))
 
     page = page_with(chains("tanh"), chains("neg"), inputs={f"x{number}": "float32[1]" for number in range(5000)})
-    assert "Not drawn: 76 more ways, in 76 regions" in page.text
+    assert "There are 76 smaller changes, in 76 places." in page.text
     assert "Not drawn: 73 more ops." in page.text
     assert "And 4,960 more." in page.text
     assert len(page.html) < 500_000

@@ -34,7 +34,7 @@ def cli(line, code=0):
 def test_optimize_then_run_and_inspect(small):
     shown = cli("optimize m.onnx --input-shape x:0:2,4 --report r.json")
     report = json.loads(Path("r.json").read_text())
-    assert re.search(rf"Nodes +{report['before']['nodes']} +{report['after']['nodes']}", shown)
+    assert re.search(rf"Nodes +{len(onnx.load('m.onnx').graph.node)} +\nOps for XLA +{report['after']['nodes']}", shown)
     assert "Verified" in shown
     assert shown.startswith(f"{eaves.Report.model_validate(report).verdict}.\nA run takes ")
     assert "[red]file" in cli("run m.eaves in.npz out.npz")

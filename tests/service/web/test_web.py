@@ -51,6 +51,16 @@ def download(page, name, folder):
     return folder / name
 
 
+def test_the_page_leads_with_the_verdict_and_says_when_it_is_an_earlier_jobs(page, client):
+    visit(page, client)
+    optimize(page, layer("5"), "onnx")
+    verdict = shown(report_of(page), "h1")
+    assert verdict.endswith("measured") and not page.locator("#notice").inner_text()
+    press(page, "Optimize")
+    page.get_by_text("with the times measured then").wait_for()
+    assert shown(report_of(page), "h1") == verdict
+
+
 def test_a_dropped_model_is_asked_its_dims_and_comes_back_right(page, client, tmp_path):
     model = hostile_model()
     visit(page, client)

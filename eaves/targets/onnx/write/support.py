@@ -13,12 +13,16 @@ from egraph.cost.onnx_runtime import OnnxRuntimeCosts
 from egraph.cost.pricing import Pricing
 from egraph.extract.plan import Plan, plan
 from tensor_ir.graph import Graph
+from tensor_ir.ops.base import Op
+from tensor_ir.ops.composite import OverAxes
+from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 
 MAX_INLINE_BYTES = 2**31 - 2**27
 """Protobuf's limit for a message, less room for the nodes."""
 
 _DATA_OPERAND = {"Where": 1}
+_COMPOSITES = {"gelu": "Gelu", "gelu_tanh": "Gelu", "layer_norm": "LayerNormalization", "rms_norm": "RMSNormalization"}
 _WITHOUT_STANDARD_OPS = 16
 """The opset for a model that imports none, in case it needs an Identity. From here on that takes any type."""
 
@@ -40,6 +44,11 @@ class Opset:
 
     def runs(self, op_type: str, dtype: DType) -> bool:
         return _runs(op_type, dtype, self.version)
+
+    def lacks(self, op: Op) -> bool:
+        """Whether this is a composite that only a later opset has an op for."""
+        is_ours = isinstance(op, Elementwise | OverAxes) and op.name in _COMPOSITES
+        return is_ours and not onnx.defs.has(_COMPOSITES[op.name], self.version)
 
     def fills(self, dtype: DType) -> bool:
         """Whether ConstantOfShape can make a tensor of this dtype."""
