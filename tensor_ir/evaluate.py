@@ -1,13 +1,22 @@
 """The NumPy reference: what a graph means."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from tensor_ir.binding import bind_graph, sizes_from_shapes
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.ops.control import If, While
-from tensor_ir.types import Array
+from tensor_ir.types import Array, TensorType
+
+Adjust: TypeAlias = Callable[[Node, Any], Any]
+
+MAX_EVALUATED_BYTES = 4 << 30
+
+
+def evaluated_bytes(graph: Graph) -> int:
+    """A run keeps every value until it ends."""
+    return sum(node.type.nbytes for node in graph.all_nodes() if node.inputs and isinstance(node.type, TensorType))
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
@@ -16,24 +25,25 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     return run(bind_graph(graph, sizes), inputs)
 
 
-def run(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """Run a graph that has no symbols."""
+def run(graph: Graph, inputs: Sequence[Array], adjust: Adjust | None = None) -> list[Array]:
+    """Run a graph that has no symbols. `adjust` may replace each value that is computed."""
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         if node not in values:
-            values[node] = _value(node, [values[operand] for operand in node.inputs])
+            value = _value(node, [values[operand] for operand in node.inputs], adjust)
+            values[node] = adjust(node, value) if adjust else value
     return [values[node] for node in graph.outputs]
 
 
-def _value(node: Node, operands: list[Any]) -> Any:
+def _value(node: Node, operands: list[Any], adjust: Adjust | None) -> Any:
     match node.op:
         case If(bodies=(yes, no)):
-            return run(yes if operands[0] else no, operands[1:])
+            return run(yes if operands[0] else no, operands[1:], adjust)
         case NamedCall(bodies=(body, *_)):
-            return run(body, operands)
+            return run(body, operands, adjust)
         case While(bodies=(test, step)):
             count = len(step.outputs)
             while run(test, operands)[0]:
-                operands = [*run(step, operands), *operands[count:]]
+                operands = [*run(step, operands, adjust), *operands[count:]]
             return operands[:count]
     return node.op.compute(node.tensor, operands)

@@ -1,6 +1,7 @@
 """Finding inputs that the model accepts, and what it gives for them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnx_ir
 
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run
+from eaves.verify.saturating import can_saturate, saturating_inputs
 from eaves.verify.sizes import candidate_sizes
 from eaves.verify.values import InputMaker
 from tensor_ir.binding import map_dims, sizes_from_shapes
@@ -21,6 +23,7 @@ from tensor_ir.types import BOOL, TensorType, is_float
 class Sample:
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
+    saturates: bool = False
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -60,6 +63,14 @@ class Sampler:
             return [first, self._first_accepted(run, 1, None if varies else sizes)[0]]
         except CannotRunError:
             return [first]
+
+    def saturating(self, run: Run, like: Sample) -> list[Sample]:
+        """Variants of a sample, as far as the model takes them. The user's own values are left as they are."""
+        samples = []
+        for inputs in saturating_inputs(like.inputs, self._maker.unconstrained if can_saturate(self._graph) else ()):
+            with suppress(CannotRunError):
+                samples.append(Sample(inputs, run(inputs), saturates=True))
+        return samples
 
     def _first_accepted(self, run: Run, round_: int, tried: Mapping[str, int] | None) -> tuple[Sample, dict[str, int]]:
         errors: list[CannotRunError] = []

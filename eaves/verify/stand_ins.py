@@ -14,15 +14,12 @@ from eaves.verify.samples import given_sizes
 from tensor_ir import build
 from tensor_ir.binding import bind_graph, symbols_in
 from tensor_ir.errors import TypeRuleError
-from tensor_ir.evaluate import run
+from tensor_ir.evaluate import MAX_EVALUATED_BYTES, evaluated_bytes, run
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.control import GetTupleElement, Opaque
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.types import FLOAT32, TensorType, Type
-
-MAX_EVALUATED_BYTES = 4 << 30
-"""The reference evaluator keeps every value until it ends."""
 
 _UNKNOWN_SIZE = 2
 """For a dim that only running an opaque op would reveal."""
@@ -37,8 +34,7 @@ def evaluate_with_stand_ins(graph: Graph, inputs: Mapping[str, Any]) -> dict[str
         runnable = bind_graph(graph, unknown | given_sizes(graph, arrays)).rebuild(_replaced)
     except TypeRuleError as error:
         raise CannotRunError(str(error)) from None
-    held = sum(node.type.nbytes for node in runnable.all_nodes() if node.inputs and isinstance(node.type, TensorType))
-    if held > MAX_EVALUATED_BYTES:
+    if evaluated_bytes(runnable) > MAX_EVALUATED_BYTES:
         raise CannotRunError(f"evaluating it in NumPy would take over {MAX_EVALUATED_BYTES >> 30} GB")
     return dict(zip(graph.output_names, run(runnable, list(arrays.values())), strict=True))
 

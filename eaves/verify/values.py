@@ -19,6 +19,11 @@ MAX_ELEMENTS = 1 << 28
 _WORDS = ("the", "Quick", "brown fox", "7", "")
 
 
+def _is_mask(name: str, type_: TensorType, role: Role) -> bool:
+    # The name is the last resort: an op that Eaves does not look into hides what it does with a mask.
+    return (type_.dtype == BOOL or role.mask or "mask" in name.lower()) and not role.divisor
+
+
 class InputMaker:
     """Seeded, so that a verification can be repeated."""
 
@@ -32,6 +37,20 @@ class InputMaker:
         """The inputs that the user gave no values for. With samples given, defaults stay as they are."""
         kept = {*self._given, *(self._graph.defaults if self._given else ())}
         return [name for name in self._graph.input_types if name not in kept]
+
+    @property
+    def unconstrained(self) -> list[str]:
+        """The generated inputs that hold plain numbers, of which the model should take any. A lone one is a setting."""
+
+        def is_plain(name: str) -> bool:
+            type_, role = self._graph.input_types[name], self._roles[name]
+            if not isinstance(type_, TensorType) or type_.dtype.itemsize == 1 or name in self._graph.defaults:
+                return False
+            is_number = is_float(type_.dtype) or is_integer(type_.dtype)
+            special = role.limits or role.divisor or _is_mask(name, type_, role)
+            return is_number and not special and any(dim != 1 for dim in type_.shape)
+
+        return list(filter(is_plain, self.generated))
 
     def make(self, sizes: Mapping[str, int], round_: int, tame: bool = False) -> dict[str, Any]:
         """Round 1 flips each flag and overrides the defaults. `tame` keeps floats in (0, 1) and integers in [0, 1]."""
@@ -62,8 +81,7 @@ class InputMaker:
             return self._random.integers(0, max(min(limit, most, 2 if tame else limit), 1), shape)
         if dtype == BOOL and type_.size == 1:
             return np.full(shape, round_ == 0)
-        # The name is the last resort: an op that Eaves does not look into hides what it does with a mask.
-        if (dtype == BOOL or role.mask or "mask" in name.lower()) and not role.divisor:
+        if _is_mask(name, type_, role):
             return self._padding_mask(shape)
         if not is_integer(dtype):
             return self._random.uniform(0.1, 0.9, shape) if tame else self._random.standard_normal(shape)

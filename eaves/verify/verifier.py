@@ -18,6 +18,7 @@ from eaves.targets.base import Artifact
 from eaves.verify.compare import Comparison, Difference, worst
 from eaves.verify.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
 from eaves.verify.samples import Sample, Sampler
+from eaves.verify.saturating import beyond_rounding
 from eaves.verify.stand_ins import evaluate_with_stand_ins
 from eaves.verify.translation import Audit
 from tensor_ir.errors import VerificationError, listed
@@ -153,7 +154,8 @@ class Verifier:
                     return by_node
                 raise
             # The session is gone once this returns, before anything is compiled.
-            return _Reference(original, self.sampler.samples(session), self._source.reference)
+            samples = self.sampler.samples(session)
+            return _Reference(original, samples + self.sampler.saturating(session, samples[0]), self._source.reference)
         except EndlessRunError as error:
             raise CannotRunError(f"nothing was compared: on generated inputs, {error}; pass sample_inputs") from None
         except OversizedRunError as error:
@@ -307,7 +309,12 @@ class Verifier:
         return again
 
     def _difference(self, run: Run, samples: Sequence[Sample]) -> Difference:
-        return worst(self._compare(run(sample.inputs), sample.outputs) for sample in samples)
+        def of(sample: Sample) -> Difference:
+            if sample.saturates:
+                return beyond_rounding(self._graph, self._compare, sample.inputs, run(sample.inputs), sample.outputs)
+            return self._compare(run(sample.inputs), sample.outputs)
+
+        return worst(map(of, samples))
 
     def _verdict(
         self,
@@ -330,7 +337,7 @@ class Verifier:
                 "tolerance": self._compare.tolerance,
                 "reference": reference.name,
                 "ran_on": _ran_on(artifact, reference),
-                "samples": [sample.shapes for sample in reference.samples],
+                "samples": [sample.shapes for sample in reference.samples if not sample.saturates],
             }
             verification = verification.model_copy(update=details)
             if blank := reference.samples[0].mostly_nan:

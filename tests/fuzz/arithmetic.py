@@ -35,6 +35,20 @@ def scale_or_bias(d, x):
     return d.binary(op, other, x) if op == "Sub" and d.chance(0.5) else d.binary(op, x, other)
 
 
+def constant_chain(d, x):
+    """Constants that an optimizer would like to merge, though one may swallow or overflow the other."""
+    if x.dtype != FLOAT32:
+        return None
+    kind = d.pick("epsilon", "offsets", "scales")
+    if kind == "epsilon":
+        rest = d.binary("Sub", 1, d.emit("Sigmoid", [x]))
+        return d.emit("Log", [d.binary("Add", d.emit("Abs", [rest]) if d.chance(0.2) else rest, d.pick(1e-8, 1e-12))])
+    if kind == "offsets":
+        return d.binary(d.pick("Add", "Sub"), d.binary("Sub", d.binary("Add", x, 4096), 4096), d.pick(1e-4, 0.5))
+    first = d.pick(1e-20, 1e20, 1e-3, 41)
+    return d.binary("Mul", d.binary(d.pick("Mul", "Div"), d.binary("Mul", x, first), d.pick(2, 41)), 1 / first)
+
+
 def partner(d, x):
     """A value that broadcasts to the shape of `x`: an earlier one, perhaps transposed, or a new input."""
     fitting = [
@@ -156,6 +170,7 @@ def loop(d, x):
 STEPS = {
     "elementwise": [unary, unary, combine, combine, select],
     "scales": [scale_or_bias],
+    "constants": [constant_chain, constant_chain, scale_or_bias],
     "types": [cast, cast, integers],
     "reductions": [reduce, reduce, reduce, arg_max],
     "control": [branch, loop, unary, combine],

@@ -4,6 +4,7 @@ import random
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -14,6 +15,9 @@ from eaves import Options
 from eaves.frontends.onnx_runtime import Session
 from eaves.frontends.source import CannotRunError
 from eaves.pipeline import Job
+from eaves.verify.compare import Comparison
+from eaves.verify.precision import decided_outputs
+from eaves.verify.saturating import beyond_rounding, saturating_inputs
 from tests.fuzz.draft import FLOAT16, FLOAT32, FLOAT64
 from tests.fuzz.graphs import PACK, Case, random_case
 
@@ -42,6 +46,22 @@ class Reference:
     case: Case
     runs: list
     """Each feed that ONNX Runtime can run, with its outputs."""
+    saturating: list
+    """The same for the saturating variants of the first feed."""
+
+    @cached_property
+    def graph(self):
+        return Job(self.case.model, Options(input_shapes=_shapes(self.case.model))).graph
+
+    def fault(self, index, actual):
+        feed, expected = (self.saturating + self.runs)[index]
+        tolerance = TOLERANCES[self.case.dtype]
+        wrong = difference(actual, expected, tolerance)
+        # A chain of constants can make ordinary inputs as delicate as saturating ones.
+        if wrong and (index < len(self.saturating) or self.case.is_delicate):
+            compare = Comparison(tolerance, decided=frozenset(decided_outputs(self.graph)))
+            return beyond_rounding(self.graph, compare, feed, actual, expected).problem
+        return wrong
 
 
 @dataclass
@@ -65,20 +85,23 @@ def check_seeds(seeds):
 
 
 def reference(case):
-    runs = []
-    for feed in case.feeds:
-        with suppress(CannotRunError):
-            runs.append((feed, Session(case.model.SerializeToString())(feed)))
-    return Reference(case, runs)
+    def runs(feeds):
+        for feed in feeds:
+            with suppress(CannotRunError):
+                yield feed, Session(case.model.SerializeToString())(feed)
+
+    numbers = [name for name, x in case.feeds[0].items() if x.dtype != bool]
+    return Reference(case, list(runs(case.feeds)), list(runs(saturating_inputs(case.feeds[0], numbers))))
+
+
+def _shapes(model):
+    declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    return {name: [dim.dim_param or dim.dim_value for dim in dims] for name, dims in declared.items()}
 
 
 def optimized(model, target, price_seed):
     """A function that runs the result, and the rules that built it."""
-    declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
-    shapes = {name: [dim.dim_param or dim.dim_value for dim in dims] for name, dims in declared.items()}
-    job = Job(
-        model, Options(target=target, input_shapes=shapes if target == "cpu" else {}, verify=False, compare=False)
-    )
+    job = Job(model, Options(target=target, input_shapes=_shapes(model) if target == "cpu" else {}, verify=False))
     if price_seed is not None:
         job.costs = RandomCosts(job.costs, price_seed)
     artifact = job.build(job.search(job.rules))
@@ -98,12 +121,13 @@ def _check(references, target, price_seed, findings):
     try:
         run, rules = optimized(model, target, price_seed)
         findings.rules.update(rules)
-        for index in range(max(len(each.runs) for each in references)):
-            runs = [each.runs[min(index, len(each.runs) - 1)] for each in references]
-            actual = run({name: array for feed, _ in runs for name, array in feed.items()})
+        every = [each.saturating + each.runs for each in references]
+        for index in range(max(map(len, every))):
+            feeds = [runs[min(index, len(runs) - 1)][0] for runs in every]
+            actual = run({name: array for feed in feeds for name, array in feed.items()})
             assert list(actual) == [output.name for output in model.graph.output]
-            for each, (_, expected) in zip(references, runs, strict=True):
-                if index < len(each.runs) and (wrong := difference(actual, expected, TOLERANCES[each.case.dtype])):
+            for each, runs in zip(references, every, strict=True):
+                if index < len(runs) and (wrong := each.fault(index, actual)):
                     findings.faults.append((each.case.seed, f"{label}, run {index}: {wrong}"))
     except Exception as error:
         known = len(findings.faults)

@@ -25,6 +25,7 @@ class Case:
     """The float type that the model computes in."""
     feeds: list[dict[str, np.ndarray]]
     """One set of inputs for each choice of the symbolic dims, ordinary sizes first."""
+    is_delicate: bool
 
 
 def random_case(seed):
@@ -48,7 +49,7 @@ def random_case(seed):
         result = x.size <= LARGEST_OPERAND and d.pick(*FAMILIES[d.pick(*families)])(d, x)
         if result:
             d.pool.append(result)
-    return Case(seed, _model(d), dtype, [_feed(d, sizes) for sizes in _sizes(d)])
+    return Case(seed, _model(d), dtype, [_feed(d, sizes) for sizes in _sizes(d)], "constants" in families)
 
 
 def _model(d):
