@@ -225,7 +225,7 @@ def test_the_quantizer_s_models_multiply_in_bytes(form, per_channel, tmp_path):
     report = result.report
     assert (report.verification.status, report.fallback) == ("passed", None)
     assert report.verification.max_error < 2e-2
-    assert report.after.ops["byte_kernel"] == 2
+    assert report.after.ops["byte_kernel" if form == "dynamic" else "requantizing_kernel"] == 2
     assert not {"conv", "dot", "byte_dot"} & report.after.ops.keys()
 
 
