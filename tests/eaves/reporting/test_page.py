@@ -153,6 +153,12 @@ def test_real_fusions_are_told_in_the_models_nodes_and_add_up_before_any_plot(ta
     assert page.html.index("In all, the predicted") < min(map(page.html.index, ('class="bar ', 'class="plot"')))
 
 
+def test_nodes_that_are_only_written_otherwise_are_not_called_unchanged(page_with, result):
+    graph = stack([8] * 2, folded=True)
+    assert result.report.before.ops != result.report.after.ops
+    assert "some nodes are written in another form" in page_with(graph, graph).text
+
+
 def test_ops_without_a_price_are_named():
     model = parse("(float[8,8] x) => (float[8,8] y) { a = custom.Attention(x) \n y = custom.Attention(a) }")
     result = eaves.optimize(model, "onnx", verify=False)
