@@ -325,7 +325,7 @@ class Scope:
             for key, attribute in node.attributes.items()
             if not attribute.ref_attr_name or attribute.ref_attr_name in self.bindings
         }
-        if not node.domain and "" not in self.opsets:
+        if not node.domain and self.opsets.get("", 0) < 1:
             raise TypeRuleError("the model imports no version of the standard opset")
         opset = self.opsets.get(node.domain, 1)
         signature = find_signature(node.domain, node.op_type, opset)

@@ -109,3 +109,8 @@ def test_the_layer_norm_of_equal_values_is_zero(skipped):
     )
     program = eaves.optimize(model, verify=False, skip_rules=skipped).compile()
     np.testing.assert_allclose(program({"x": x})["y0"], 0, atol=1e-6)
+
+
+def test_an_opset_below_1_is_refused():
+    with pytest.raises(eaves.InvalidModelError, match="imports no version"):
+        read(one_node("Slice", normal(3), [0], [1], opset=-1))
