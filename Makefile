@@ -25,7 +25,7 @@ test: $(INSTALLED) ## Run the tests; ARGS goes to pytest
 
 check-gpu: ## Test the GPU targets, with or without a card, in .venv-gpu (4 GB of wheels)
 	$(MAKE) install VENV=.venv-gpu EXTRAS=dev,gpu
-	EXTRAS=gpu .venv-gpu/bin/python -m pytest tests/eaves/devices $(ARGS)
+	EXTRAS=gpu .venv-gpu/bin/python -m pytest tests/eaves/targets/xla $(ARGS)
 
 ZOO ?= zoo
 bench-gpu: $(ZOO) ## Time the zoo on the attached GPU beside plain jax.jit
