@@ -125,7 +125,8 @@ class Roofline:
                 # XLA would swap the operands to save a transpose, or pull the matmul into a slower fused kernel.
                 seconds = self._xla.dot(dot, types[0], types[1], fixed)
                 offers = [Offer(STORED, stored, seconds, moved, barrier_after=any(fixed))]
-                if not fixed[1] and self._is_large_matrix(types[1]):
+                # For a fixed matrix too: a tied weight's transpose shares its class with the folded copy.
+                if self._is_large_matrix(types[1]):
                     matrix = types[1].with_shape(types[1].shape[::-1])
                     swapped_dot = replace(dot, right=dot.right[::-1])
                     seconds = self._xla.dot(swapped_dot, types[0], matrix, (fixed[0], True))

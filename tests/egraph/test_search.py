@@ -289,3 +289,13 @@ def test_extraction_starts_from_the_input_graph(s, monkeypatch):
     monkeypatch.setattr(choose, "extract", recording)
     search(graph, select_rules(skip=["portable", "kernels"]), costs)
     assert started[0] == pytest.approx(estimate(graph, costs).seconds, rel=0.01)
+
+
+def test_a_tied_embedding_that_could_be_copied_does_not_cost_the_other_rewrites(s):
+    table = s.w("8000 512")
+    x = build.apply(Gather(0), table, s.x("1", INT64))
+    hidden = mul(mul(x, add(call("erf", mul(x, 0.5**0.5)), 1)), 0.5)
+    graph = s.graph([s.dot("ik,kj->ij", hidden, Node(Transpose((1, 0)), [table]))])
+    outcome = search(graph, select_rules(skip=["portable", "kernels"]), Roofline(CPU), max_growth=2)
+    assert "gelu" in {node.op.name for node in outcome.graph.nodes}
+    assert weight_bytes(outcome.graph) <= weight_bytes(graph)
