@@ -50,7 +50,7 @@ class DeviceTracer(Tracer):
         return super().trace(with_wide_chains(graph) if widens else graph, inputs)
 
     def _protected(self, node: Node, operands: list[Any]) -> list[Any]:
-        return protected(node, operands, exact=self.settings.exact)
+        return protected(node, operands, self.settings)
 
     def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
         call = kernel_call(node) if self.kernels and isinstance(node.op, Kernel) else None

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from lowering.devices import ON_CPU, CompileSettings, Platform
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Trait
 from tensor_ir.ops.dot import Dot
@@ -35,9 +36,12 @@ def stored(x: jax.Array) -> Any:
     return set_xla_metadata(_barrier(x), inlineable="false")  # type: ignore[no-untyped-call]
 
 
-def _opaque(x: jax.Array) -> jax.Array:
-    """It compiles to nothing. XLA would remove it at a type's own width, so it is wider than any."""
-    return lax.reduce_precision(x, exponent_bits=11, mantissa_bits=53)
+def _opaque(x: jax.Array, platform: Platform) -> jax.Array:
+    """It compiles to nothing. A GPU's compiler would remove it at a type's own width, so it is wider than any."""
+    limits = jnp.finfo(x.dtype)  # type: ignore[no-untyped-call]
+    # A TPU gets the form that `jax.checkpoint` gives it.
+    exponent_bits, mantissa_bits = (limits.nexp, limits.nmant) if platform == "tpu" else (11, 53)
+    return lax.reduce_precision(x, exponent_bits, mantissa_bits)
 
 
 def _unfused(x: jax.Array) -> jax.Array:
@@ -55,9 +59,9 @@ def divide(x: jax.Array, divisor: Any) -> jax.Array:
     return lax.div(x, _varying(divisor, x))
 
 
-def protected(node: Node, operands: Sequence[Any], *, exact: bool) -> list[Any]:
-    """The operands to lower the node with. With `exact`, no multiply-add is fused and -0 + 0 is 0."""
-    op, operands = node.op, list(operands)
+def protected(node: Node, operands: Sequence[Any], settings: CompileSettings = ON_CPU) -> list[Any]:
+    """The operands to lower the node with. With exact settings, no multiply-add is fused and -0 + 0 is 0."""
+    op, operands, exact = node.op, list(operands), settings.exact
     if not isinstance(op, Elementwise | Reduce | Pool) or not is_float(node.inputs[-1].dtype):
         return operands
     sources = [_before_moves(x) for x in node.inputs]
@@ -75,7 +79,7 @@ def protected(node: Node, operands: Sequence[Any], *, exact: bool) -> list[Any]:
         elif not isinstance(source.op, ConstantOp | Dot | Conv) and isinstance(op, Elementwise):
             # A bias and a residual stay in sight, for a GPU's kernels to take. Only constants make a sum's rewrites.
             in_sight = op.name == "add" and not any(fixed) and source.op.name != "mul"
-            operands[position] = operands[position] if in_sight else _opaque(operands[position])
+            operands[position] = operands[position] if in_sight else _opaque(operands[position], settings.platform)
     if op.name == "div":
         operands[1] = _varying(operands[1], operands[0])
     return operands

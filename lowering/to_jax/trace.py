@@ -72,7 +72,7 @@ class Tracer:
         return [values[node] for node in graph.outputs]
 
     def _protected(self, node: Node, operands: list[Any]) -> list[Any]:
-        return protected(node, operands, exact=False)
+        return protected(node, operands)
 
     def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
         """The node's value, if one of Eaves's own kernels is to compute it."""

@@ -28,13 +28,13 @@ def run(text, target="cpu", **options):
 
 
 def test_a_lost_epsilon_is_caught(monkeypatch):
-    monkeypatch.setattr(numerics, "_opaque", lambda x: x)
+    monkeypatch.setattr(numerics, "_opaque", lambda x, platform: x)
     with pytest.raises(eaves.VerificationError, match=r"inputs that saturate.*NaN or infinity"):
         run(GUARDED_LOG)
 
 
 def test_the_users_samples_are_left_as_they_are(monkeypatch):
-    monkeypatch.setattr(numerics, "_opaque", lambda x: x)
+    monkeypatch.setattr(numerics, "_opaque", lambda x, platform: x)
     samples = {"x": np.linspace(-2, 2, 64, dtype=np.float32)}
     assert run(GUARDED_LOG, sample_inputs=samples).report.verification.status == "passed"
 

@@ -98,3 +98,11 @@ def test_gpu_runs_half_precision_attention_through_cudnn(dtype, mask):
 
 def test_gpu_updates_a_donated_cache_in_place():
     assert eaves.optimize(cache_update(), "gpu", donate="cache").report.compilation.aliased_bytes == 256 * 64 * 4
+
+
+def test_gpu_keeps_an_epsilon_and_a_division():
+    model = parse("""(float[64] x) => (float[64] y) <float one = {1}, float eps = {1e-8}, float width = {41}> {
+        rest = Sub(one, x) safe = Add(rest, eps) quotient = Div(safe, width) y = Floor(quotient) }""")
+    text = eaves.optimize(model, "gpu:h100", verify=False).artifact.compiled_text()
+    assert "constant(1e-08)" in text
+    assert " divide(" in text
