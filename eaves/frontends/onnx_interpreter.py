@@ -1,6 +1,7 @@
 """Running an ONNX model node by node: under ONNX Runtime, or under `onnx.reference` where that will not do.
 
 `onnx.reference` is slow, and lacks other vendors' ops, so it runs only the nodes that need it.
+Random ops get fixed draws.
 """
 
 import sys
@@ -17,6 +18,7 @@ import onnx
 import onnx_ir as ir
 
 from eaves.frontends import onnx_runtime
+from eaves.frontends.fixed_draws import onnx_with_fixed_draws
 from eaves.frontends.onnx.scope import live_nodes
 from eaves.frontends.onnx.structure import captured_values, graph_attributes, source_name
 from eaves.frontends.onnx.types import declared_type
@@ -103,7 +105,7 @@ class Interpreter:
             model.functions.extend(map(ir.serde.serialize_function, whole.functions.values()))
         if self.source.file.folder:
             onnx.load_external_data_for_model(model, str(self.source.file.folder))
-        return restore_maps(model)
+        return restore_maps(onnx_with_fixed_draws(model))
 
     def _under_runtime(self, model: onnx.ModelProto) -> Callable[[Values], Values]:
         return onnx_runtime.Session(model.SerializeToString(), time_limit=self.time_limit)

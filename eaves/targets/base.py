@@ -51,7 +51,7 @@ class Artifact(ABC):
         """To be checked or, if `optimized`, to be timed as it would be deployed."""
 
     def open_by_node(self, time_limit: float | None) -> Run:
-        """To be checked against an original that has a node for which ONNX Runtime has no kernel."""
+        """To be checked against an original that the `Interpreter` runs, and so with its fixed draws."""
         return self.open()
 
     @abstractmethod

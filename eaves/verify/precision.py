@@ -7,7 +7,18 @@ from tensor_ir.ops.base import Trait
 from tensor_ir.ops.control import Opaque
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.leaves import ConstantOp, Parameter
-from tensor_ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, TensorType, TupleType, is_float, is_integer
+from tensor_ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    TensorType,
+    TupleType,
+    is_float,
+    is_integer,
+)
 
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 QUANTIZED_TOLERANCE = 1e-1
@@ -77,7 +88,7 @@ def _quantizes(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     if isinstance(node.op, Opaque):
-        may_train = node.op.label == "Dropout" and len(node.inputs) == 3
+        may_train = node.op.label == "Dropout" and BOOL in _dtypes(node.inputs[-1])
         return may_train or node.op.label.startswith(_RANDOM_ONNX_OPS)
     return node.op.has(Trait.RANDOM)
 

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from eaves.frontends.fixed_draws import with_fixed_draws
 from eaves.verify.compare import Comparison, Difference, worst
 from tensor_ir.binding import bind_graph, sizes_from_shapes
 from tensor_ir.evaluate import MAX_EVALUATED_BYTES, evaluated_bytes, run
@@ -63,7 +64,8 @@ def beyond_rounding(
     if not (differing := [name for name in differing if _is_finite(expected[name])]):
         return Difference()
     arrays = {name: inputs[name] if name in inputs else graph.defaults[name].load() for name in graph.input_types}
-    graph = bind_graph(graph, sizes_from_shapes(graph, {name: x.shape for name, x in arrays.items()}))
+    sizes = sizes_from_shapes(graph, {name: x.shape for name, x in arrays.items()})
+    graph = with_fixed_draws(bind_graph(graph, sizes))
     if evaluated_bytes(graph) > MAX_EVALUATED_BYTES:
         return Difference()
     jitter = partial(_jittered, np.random.default_rng(0))

@@ -15,17 +15,15 @@ from eaves.frontends.onnx.structure import captured_values, source_name
 from eaves.frontends.onnx_interpreter import Interpreter, Values
 from eaves.frontends.source import CannotRunError
 from eaves.verify.compare import Comparison
-from eaves.verify.precision import random_outputs
 from tensor_ir.errors import EavesError
-from tensor_ir.graph import Graph
 from tensor_ir.types import is_float
 from tensor_ir.walk import post_order
 
 MAX_EXPOSED_BYTES = 1 << 30
 """Of the values that one build of the translation gives."""
 
-Expose = Callable[[Sequence[str]], tuple[Graph, Callable[[Values], Values]]]
-"""From names of the original's values to a translation that gives them, and a way to run that."""
+Expose = Callable[[Sequence[str]], Callable[[Values], Values]]
+"""From names of the original's values to a translation that gives them."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +96,10 @@ class Audit:
         if name not in self._translated:
             self._translated = {}
             try:
-                graph, run = self._expose(self._batches[name])
+                run = self._expose(self._batches[name])
             except EavesError as error:
                 raise CannotRunError(str(error)) from None
             self._translated = run(self._inputs)
-            self._compare = replace(self._compare, random=frozenset(random_outputs(graph)))
         return self._translated[name]
 
     def _upheld(self, node: ir.Node, values: Values, ours: Values) -> bool:

@@ -82,6 +82,8 @@ class _Reference:
     """Whether graphs are evaluated in NumPy, for want of a runtime."""
     by_node: bool = False
     """Whether some nodes of the original run under `onnx.reference`."""
+    fixed_draws: bool = False
+    """Whether it runs node by node for the sake of its random ops."""
 
 
 class Verifier:
@@ -99,8 +101,8 @@ class Verifier:
             frozenset(random_outputs(graph)),
             frozenset(decided_outputs(graph)),
         )
-        loops = any(node.op.regions for node in graph.all_nodes()) and self.sampler.generates
-        self._time_limit = LOOP_SECONDS if loops else None
+        self._loops = any(node.op.regions for node in graph.all_nodes())
+        self._time_limit = LOOP_SECONDS if self._loops and self.sampler.generates else None
         self._warnings: list[str] = []
         self._notes: list[str] = []
 
@@ -109,7 +111,7 @@ class Verifier:
     ) -> Verdict:
         """The first attempt that matches the reference, or else the rule-free graph."""
         try:
-            reference = self._reference(rule_free)
+            reference = self._with_fixed_draws(self._reference(rule_free))
         except CannotRunError as error:
             return self._verdict(attempts[0].build(), None, Difference(), [], str(error))
         failures: list[str] = []
@@ -192,6 +194,21 @@ class Verifier:
         self._notes.append(f"The model was checked node by node, as {onnx_runtime.NAME} does not load it: {cause}")
         return _Reference(lambda: run, samples, name, by_node=True)
 
+    def _with_fixed_draws(self, reference: _Reference) -> _Reference:
+        """A reference whose random outputs can be compared, where there is one."""
+        nodes = self._source.onnx_nodes
+        if not self._compare.random or reference.doubt or nodes is None or not nodes.is_original:
+            return reference
+        # Each iteration gets the same draws, so a loop that waits for a lucky one does not end.
+        run = self._with_constants(Interpreter(nodes, LOOP_SECONDS if self._loops else None))
+        try:
+            samples = [replace(each, outputs=run(each.inputs)) for each in reference.samples]
+        except CannotRunError:
+            return reference
+        self._compare = replace(self._compare, random=frozenset())
+        self._notes.append("For the check, the random ops of the original and of the result were fed the same draws.")
+        return replace(reference, open=lambda: run, samples=samples, fixed_draws=True)
+
     def _mended(self, reference: _Reference, translator: Translator) -> bool:
         """Pass through the nodes that make the translation differ. Gives whether it matches now, and did not before."""
         assert translator.pass_through is not None
@@ -269,12 +286,12 @@ class Verifier:
         if (nodes := self._source.onnx_nodes) is None:
             raise CannotRunError("it has no ONNX nodes")
 
-        def expose(names: Sequence[str]) -> tuple[Graph, Run]:
+        def expose(names: Sequence[str]) -> Run:
             artifact = translator.build(names)
-            try:
-                return artifact.graph, artifact.open()
-            except CannotRunError:
-                return artifact.graph, artifact.open_by_node(self._time_limit)
+            if not random_outputs(artifact.graph):
+                with suppress(CannotRunError):
+                    return artifact.open()
+            return artifact.open_by_node(self._time_limit)
 
         return Audit(
             Interpreter(nodes, self._time_limit), sample.inputs, self._constants, expose, self._compare.tolerance
@@ -283,7 +300,11 @@ class Verifier:
     def _open(self, artifact: Artifact, reference: _Reference) -> Run:
         if reference.evaluated:
             return partial(evaluate_with_stand_ins, artifact.graph)
-        return artifact.open_by_node(self._time_limit) if reference.by_node else artifact.open()
+        if not reference.by_node:
+            whole = artifact.open()  # With fixed draws too: it has to load as it is.
+            if not reference.fixed_draws:
+                return whole
+        return artifact.open_by_node(self._time_limit)
 
     def _check(self, artifact: Artifact, reference: _Reference) -> Difference:
         try:

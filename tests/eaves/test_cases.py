@@ -51,7 +51,7 @@ class Case:
     def optimize(self, target, **options):
         result = eaves.optimize(self.path, target, **options)
         assert result.report.fallback is None
-        assert result.report.verification.status == ("unchecked" if self.name == RANDOM else "passed")
+        assert result.report.verification.status == "passed"
         return result
 
     def check(self, run, all_sizes):

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from eaves.bundle.cache import executable_bytes
 from eaves.bundle.write import write_bundle
 from eaves.files import replacing
+from eaves.frontends.fixed_draws import with_fixed_draws
 from eaves.frontends.source import CannotRunError, Run
 from eaves.options import Options
 from eaves.report import Compilation, Report
@@ -25,10 +26,22 @@ from lowering.runtime.program import Program
 from lowering.to_jax.compile import donated_positions, has_cudnn_attention
 from lowering.to_jax.device_trace import CUDNN_ATTENTION_CALLS
 from lowering.to_jax.export import export_graph, self_contained
+from lowering.to_jax.trace import draws_random
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidInputError, UnsupportedModelError, listed
 from tensor_ir.types import Array
 from tensor_ir.weights import Weight
+
+
+def _run(program: Program, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return program(inputs)
+    except InvalidInputError as error:
+        raise CannotRunError(str(error)) from None
+    except RuntimeError as error:
+        if "Out of memory" not in str(error) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise CannotRunError(str(error)) from None
 
 
 class XlaArtifact(Artifact):
@@ -64,17 +77,12 @@ class XlaArtifact(Artifact):
         return f"XLA on {self._checked.device_kind}"
 
     def open(self, optimized: bool = False) -> Run:
-        return self._run
+        return lambda inputs: _run(self._checked, inputs)
 
-    def _run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        try:
-            return self._checked(inputs)
-        except InvalidInputError as error:
-            raise CannotRunError(str(error)) from None
-        except RuntimeError as error:
-            if "Out of memory" not in str(error) and "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise CannotRunError(str(error)) from None
+    def open_by_node(self, time_limit: float | None) -> Run:
+        if not draws_random(self.graph):
+            return self.open()
+        return partial(_run, Program(with_fixed_draws(self.graph), settings=self._checked.settings))
 
     def weight_values(self, weight: Weight) -> Array:
         return self.program.weight_values(weight)

@@ -7,6 +7,7 @@ import eaves
 from eaves.frontends.onnx_runtime import Session
 from eaves.frontends.source import CannotRunError
 from eaves.pipeline import Job
+from eaves.verify import verifier
 from egraph.core.rule import Family
 from tensor_ir import build
 from tests.eaves.models import assert_matches, layer, normal, parse, reference, too_large
@@ -79,8 +80,13 @@ def test_custom_ops_are_compared_through_stand_ins():
 
 
 @TARGETS
-def test_outputs_beside_a_random_one_are_still_compared(target):
-    model = parse("(float[8] x) => (float[8] noise, float[8] y) { noise = RandomNormalLike(x) \n y = Tanh(x) }")
+def test_outputs_beside_a_random_one_that_cannot_be_fed_are_still_compared(target, monkeypatch):
+    """The loop waits for a small draw, and the fixed one is not."""
+    monkeypatch.setattr(verifier, "LOOP_SECONDS", 1)
+    model = parse("""(float[8] x) => (float noise, float[8] y) <bool yes = {1}, float small = {0.1}> {
+        noise = Loop(, yes, small) <body = b (int64 i, bool c, float u) => (bool more, float v) {
+            v = RandomUniformLike(u)  more = Greater(v, small) }>
+        y = Tanh(x) }""")
     report = eaves.optimize(model, target).report
     assert (report.verification.status, report.fallback) == ("unchecked", None)
     assert report.verification.reason == "random outputs cannot be compared: 'noise'"
