@@ -90,7 +90,7 @@ class Attention {
         }
         for (Index row = 0; row < rows; row++) {
           softmax[row].exponentiate(&scores[row * score_stride], count, &mixed[row * padded_width],
-                                    key > 0 ? padded_width : 0);
+                                    key > 0 ? width_ : 0);
         }
         const Rows weights{rows, count, scores.data(), score_stride};
         if (packs) {

@@ -9,6 +9,9 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kBlockPanels = kBlockColumns / kPanel;
 // The depth of a block of weights, which must stay in the second-level cache together with the next one.
 constexpr Index kBlockDepth = 512;
+// The fewest columns that a tile can have. Narrower vectors than this would only add micro-kernels.
+constexpr int kStrip = std::max(kLanes, 8);
+constexpr int kPanelStrips = kPanel / kStrip, kBlockStrips = kBlockColumns / kStrip;
 // With more rows, widening a block of 16-bit weights once costs less than widening it in each tile.
 constexpr Index kWidenRows = 24;
 constexpr Index kMaxRows = 44 * kTileRows;
@@ -39,9 +42,9 @@ struct Tile {
   Index ahead_step;
 };
 
-template <class Weight, int RowCount, int PanelCount>
+template <class Weight, int RowCount, int StripCount>
 void micro_kernel(const Tile& tile) {
-  constexpr int kVectors = PanelCount * kPanelVectors;
+  constexpr int kVectors = StripCount * kStrip / kLanes;
   constexpr Index kRowBytes = kPanel * sizeof(Weight);
   Vec sums[RowCount][kVectors] = {};
   const std::byte* b = tile.b;
@@ -106,13 +109,14 @@ using MicroKernel = void (*)(const Tile&);
 
 template <class Weight, int... Number>
 constexpr std::array<MicroKernel, sizeof...(Number)> all_sizes(std::integer_sequence<int, Number...> /*numbers*/) {
-  return {micro_kernel<Weight, Number / kBlockPanels + 1,
-                       std::min(Number % kBlockPanels + 1, panels_per_tile(Number / kBlockPanels + 1))>...};
+  return {
+      micro_kernel<Weight, Number / kBlockStrips + 1,
+                   std::min(Number % kBlockStrips + 1, panels_per_tile(Number / kBlockStrips + 1) * kPanelStrips)>...};
 }
 
-// By the number of rows and then of panels, each from 1.
+// By the number of rows and then of strips, each from 1.
 const MicroKernel* micro_kernels(DType dtype) {
-  constexpr std::make_integer_sequence<int, kTileRows * kBlockPanels> kSizes;
+  constexpr std::make_integer_sequence<int, kTileRows * kBlockStrips> kSizes;
   static constexpr auto kFloat32 = all_sizes<float>(kSizes), kFloat16 = all_sizes<Float16>(kSizes),
                         kBFloat16 = all_sizes<BFloat16>(kSizes);
   return (dtype == DType::kFloat32 ? kFloat32 : dtype == DType::kFloat16 ? kFloat16 : kBFloat16).data();
@@ -152,8 +156,9 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   const MicroKernel* kernels = micro_kernels(b.dtype);
   const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(a.count, kTileRows);
   const Sink* const sink = target.sink;
+  const Index strips = ceil_div(columns, kStrip);
   const float* const other = sink != nullptr ? sink->other : nullptr;
-  const bool direct = sink != nullptr && sink->is_plain() && columns % kPanel == 0 && (other == nullptr || !target.add);
+  const bool direct = sink != nullptr && sink->is_plain() && columns % kStrip == 0 && (other == nullptr || !target.add);
   // Each tile's first column, in the first row.
   float* const c = direct ? sink->data : target.c;
   const float* const term = target.add ? target.c : direct ? other : nullptr;
@@ -192,7 +197,7 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
       if (term != nullptr) tile.term = term + row * tile.term_stride + panel * kPanel;
       if (bias != nullptr) tile.bias = bias + panel * kPanel;
       tile.ahead = ahead.start + call % kBlockPanels * ahead.panel_bytes + call / kBlockPanels * ahead_per_call;
-      kernels[(rows - 1) * kBlockPanels + width - 1](tile);
+      kernels[(rows - 1) * kBlockStrips + std::min(width * kPanelStrips, strips - panel * kPanelStrips) - 1](tile);
       panel += width;
     }
     if (sink != nullptr && !direct) sink->at(row, 0).write(sums, target.c_stride, rows, columns);
@@ -294,17 +299,32 @@ Partition::Partition(const Threads& threads, Index rows, Index column_blocks, In
   const Index weights = column_blocks * kBlockColumns * depth, tiles = ceil_div(rows, kTileRows);
   const double work = static_cast<double>(std::max(rows, kTileRows)) * static_cast<double>(weights);
   const Index most = threads.count() == 1 ? 1 : threads.count() * 16;
-  const auto wanted = static_cast<Index>(std::clamp(work / kWorthATask, 1.0, static_cast<double>(most)));
+  wanted_ = static_cast<Index>(std::clamp(work / kWorthATask, 1.0, static_cast<double>(most)));
   if (weights <= kCachedWeights) {
-    row_blocks = std::max(ceil_div(rows, kMaxRows), std::min(wanted, ceil_div(tiles, 2)));
-    column_runs = std::min(column_blocks, wanted / row_blocks + (wanted < row_blocks ? 1 : 0));
+    row_blocks = std::max(ceil_div(rows, kMaxRows), std::min(wanted_, ceil_div(tiles, 2)));
+    column_runs = std::min(column_blocks, wanted_ / row_blocks + (wanted_ < row_blocks ? 1 : 0));
     return;
   }
   row_blocks = ceil_div(rows, kMaxRows);
   // Each block of rows reads the weights again, so they are cut further only to keep every thread busy.
-  const Index enough = std::min(wanted, threads.count() * 3);
+  const Index enough = std::min(wanted_, threads.count() * 3);
   row_blocks = std::max(row_blocks, std::min(ceil_div(enough, column_blocks), ceil_div(tiles, 4)));
-  column_runs = std::min(column_blocks, ceil_div(wanted, row_blocks));
+  column_runs = std::min(column_blocks, ceil_div(wanted_, row_blocks));
+}
+
+Partition::Task Partition::task(Index number, Index lanes, Index last_pieces) const {
+  const Index whole_tasks = row_blocks * column_runs, tasks = whole_tasks + lanes * (last_pieces - 1);
+  Index lane = 0;
+  while (Threads::share(tasks, lanes, lane + 1) <= number) lane++;
+  const Index uncut = number - lane * (last_pieces - 1), last = Threads::share(whole_tasks, lanes, lane + 1) - 1;
+  const Index block = std::min(uncut, last) / column_runs, run = std::min(uncut, last) % column_runs;
+  const Index pieces = uncut < last ? 1 : last_pieces, piece = std::max<Index>(uncut - last, 0);
+  const Index tiles = ceil_div(rows, kTileRows), first = Threads::share(tiles, row_blocks, block);
+  const Index height = Threads::share(tiles, row_blocks, block + 1) - first;
+  const Index begin = (first + Threads::share(height, pieces, piece)) * kTileRows;
+  const Index end = std::min((first + Threads::share(height, pieces, piece + 1)) * kTileRows, rows);
+  return {begin, end - begin, Threads::share(column_blocks, column_runs, run),
+          Threads::share(column_blocks, column_runs, run + 1)};
 }
 
 }  // namespace eaves

@@ -46,7 +46,8 @@ struct Rows {
 // sink = a b, over the first `columns` of b.
 void gemm(const Rows& a, const Panels& b, Index columns, const Sink& sink);
 
-// The same into scratch memory, whose rows hold whole panels. With `add`, it is added to what is there.
+// The same into scratch memory, whose rows have room for whole panels. Whole vectors are written. With `add`, it is
+// added to what is there.
 void gemm(const Rows& a, const Panels& b, Index columns, float* c, Index c_stride, bool add = false);
 
 // How a matmul is cut into tasks: blocks of rows, by runs of blocks of columns.
@@ -58,15 +59,23 @@ struct Partition {
   // Calls `body(first_row, row_count, first_block, end_block)` for each task.
   template <class Body>
   void each(const Threads& threads, const Body& body) const {
-    const Index tiles = ceil_div(rows, kTileRows);
-    threads.each(row_blocks * column_runs, [&](Index task) {
-      const Index block = task / column_runs, run = task % column_runs;
-      const Index begin = Threads::share(tiles, row_blocks, block) * kTileRows;
-      const Index end = std::min(Threads::share(tiles, row_blocks, block + 1) * kTileRows, rows);
-      body(begin, end - begin, Threads::share(column_blocks, column_runs, run),
-           Threads::share(column_blocks, column_runs, run + 1));
+    const Index tasks = row_blocks * column_runs, lanes = std::min(threads.count(), tasks);
+    // Where tasks are few and long, each thread's last one is cut by rows, so that an idle thread can take a piece.
+    const Index pieces = wanted_ < 2 * tasks ? 1 : std::clamp<Index>(ceil_div(rows, kTileRows) / row_blocks / 2, 1, 4);
+    threads.each(tasks + lanes * (pieces - 1), [&](Index number) {
+      const Task task = this->task(number, lanes, pieces);
+      body(task.first_row, task.rows, task.first_block, task.end_block);
     });
   }
+
+ private:
+  struct Task {
+    Index first_row, rows, first_block, end_block;
+  };
+
+  [[nodiscard]] Task task(Index number, Index lanes, Index last_pieces) const;
+
+  Index wanted_;
 };
 
 }  // namespace eaves
