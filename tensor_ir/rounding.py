@@ -4,6 +4,8 @@ That happens as a rule, and not by chance, to values that are round numbers: cou
 through learned weights is no round number, and its last bit already depends on the order of a sum.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensor_ir.fold import compact_weight
@@ -12,8 +14,10 @@ from tensor_ir.ops.base import Trait
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.kernels.epilogue import KernelWithEpilogue
 from tensor_ir.ops.kernels.matmul import DepthwiseKernel
+from tensor_ir.ops.leaves import ConstantOp
 from tensor_ir.ops.window import Conv
 from tensor_ir.types import TensorType, is_float
+from tensor_ir.walk import post_order
 
 _FEWEST_LEARNED = 8
 """Distinct values that are not round. Fewer are a formula's constants, such as those of a mean."""
@@ -48,7 +52,25 @@ def _is_learned(node: Node) -> bool:
     return len(np.unique(values[values != np.round(values)])) >= _FEWEST_LEARNED
 
 
+def _dequantized_weights(graph: Graph) -> set[Node]:
+    """Learned weights times their scales, which a reader leaves unfolded, and what is computed from them alone."""
+
+    def unscaled(node: Node) -> Sequence[Node]:
+        return () if node.op.name == "mul" else node.inputs
+
+    fixed: set[Node] = set()
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, ConstantOp) or (node.inputs and fixed.issuperset(node.inputs)):
+            fixed.add(node)
+            parts = post_order(node.inputs if node.op.name == "mul" else (), unscaled)
+            if not found.isdisjoint(node.inputs) or any(_is_learned(x) for x in parts if not x.inputs):
+                found.add(node)
+    return found
+
+
 def _through_learned_weights(graph: Graph) -> set[Node]:
+    dequantized = _dequantized_weights(graph)
     summed: set[Node] = set()
     found: set[Node] = set()
     for node in graph.nodes:
@@ -59,7 +81,8 @@ def _through_learned_weights(graph: Graph) -> set[Node]:
         summed.add(node)
         weights = (x for x in node.inputs if isinstance(op, _SUMS) or _has_floats(x))
         # The depthwise kernel takes quantized weights as floats.
-        if not found.isdisjoint(node.inputs) or isinstance(op, DepthwiseKernel) or any(map(_is_learned, weights)):
+        after = not found.isdisjoint(node.inputs) or isinstance(op, DepthwiseKernel)
+        if after or any(x in dequantized or _is_learned(x) for x in weights):
             found.add(node)
     return found
 
