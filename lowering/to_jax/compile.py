@@ -18,6 +18,8 @@ from lowering.to_jax.trace import Tracer, argument_weights, draws_random, tracin
 from tensor_ir.dims import evaluate_dim, is_static
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
+from tensor_ir.ops.kernels.epilogue import Kernel
+from tensor_ir.ops.movement import Reshape
 from tensor_ir.types import TensorType
 
 RANDOM_SEED = TensorType(np.dtype(np.uint32), (2,))
@@ -100,6 +102,9 @@ def donated_positions(graph: Graph, names: Collection[str]) -> tuple[int, ...]:
 
 _HEAP_BYTES = 30 << 20
 """XLA allocates its temporaries on every call, and glibc maps fresh pages for any block over 32 MB."""
+_SHORT_LOOP = 10e6
+"""In flops and bytes written: under a millisecond on one core."""
+_KERNELS_OVER_LOOPS = 16
 
 
 def xla_options(graph: Graph, settings: CompileSettings) -> dict[str, Any]:
@@ -109,8 +114,27 @@ def xla_options(graph: Graph, settings: CompileSettings) -> dict[str, Any]:
     if settings.platform == "cpu" and all(map(_fits_a_heap, graph.all_nodes())):
         options["xla_multiheap_size_constraint_per_heap"] = _HEAP_BYTES
     if settings.threads == 1:  # XLA's own ops know no other limit.
-        options |= {"xla_cpu_multi_thread_eigen": False, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        options["xla_cpu_multi_thread_eigen"] = False
+    if settings.threads == 1 or (settings.platform == "cpu" and _loops_are_minor(graph)):
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
+
+
+def _loops_are_minor(graph: Graph) -> bool:
+    """Whether XLA's own ops are short and few beside the kernels, and so best left on one thread.
+
+    After a loop that it has spread over its threads, XLA goes on in another thread. That one often lands on the core
+    of the kernels' helper, and the two then share it for milliseconds.
+    """
+    kernels, loops = list[float](), list[float]()
+    for node in graph.all_nodes():
+        if node.inputs and not isinstance(node.op, Reshape):
+            types = [x.type for x in (node, *node.inputs)]
+            if all(isinstance(x, TensorType) and is_static(x.shape) for x in types):
+                work = node.tensor.nbytes + node.op.flops(node.tensor, *(x.tensor for x in node.inputs))
+                (kernels if isinstance(node.op, Kernel) else loops).append(work)
+    minor = max(loops, default=0) < _SHORT_LOOP and _KERNELS_OVER_LOOPS * sum(loops) < sum(kernels)
+    return minor and kernels_are_loaded()
 
 
 def _fits_a_heap(node: Node) -> bool:

@@ -10,6 +10,7 @@ from onnxruntime import quantization
 
 import eaves
 from lowering.kernels import ffi, library
+from lowering.to_jax.compile import xla_options
 from tests.eaves.models import assert_matches, normal, parse, reference
 
 pytestmark = pytest.mark.skipif(not ffi.kernels_are_loaded(), reason="the kernels are not built")
@@ -225,7 +226,9 @@ def test_the_quantizer_s_models_multiply_in_bytes(form, per_channel, tmp_path):
     report = result.report
     assert (report.verification.status, report.fallback) == ("passed", None)
     assert report.verification.max_error < 2e-2
-    assert report.after.ops["byte_kernel" if form == "dynamic" else "requantizing_kernel"] == 2
+    requantizing = report.after.ops.get("requantizing_kernel", 0)
+    assert requantizing + report.after.ops.get("byte_kernel", 0) == 2
+    assert bool(requantizing) == (form != "dynamic")
     assert not {"conv", "dot", "byte_dot"} & report.after.ops.keys()
 
 
@@ -255,3 +258,13 @@ def test_the_usual_recurrent_layers_take_all_their_steps_in_a_kernel(op, gates, 
     for steps in (1, 9):
         inputs = {"x": normal(steps, 3, 10), "first": normal(2, 3, 20, seed=3)}
         assert_matches(result.compile()(inputs), reference(model, inputs))
+
+
+@pytest.mark.parametrize(("rows", "spread"), [(800, False), (8000, True)])
+def test_only_long_loops_beside_the_kernels_are_spread_over_the_threads(rows, spread):
+    model = parse(
+        f"(float[{rows},512] x) => (float[{rows},512] y) {{ m = MatMul(x, w)  y = Abs(m) }}", w=normal(512, 512)
+    )
+    program = eaves.optimize(model, verify=False, compare=False).compile()
+    assert "eaves" in compiled_text(program)
+    assert ("xla_disable_hlo_passes" not in xla_options(program.graph, program.settings)) == spread

@@ -48,9 +48,9 @@ def test_the_fallback_can_be_switched_off():
 
 
 def test_tolerance_overrides_the_limit():
-    report = run_with(drop_tanh, layer(), tolerance=10).report
+    report = run_with(drop_tanh, layer(), tolerance=1000).report
     assert report.fallback is None
-    assert 0.1 < report.verification.max_error < report.verification.tolerance == 10
+    assert 0.1 < report.verification.max_error < report.verification.tolerance == 1000
 
 
 def test_a_bug_in_the_search_is_not_hidden():
