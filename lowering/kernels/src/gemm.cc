@@ -17,9 +17,13 @@ constexpr Index kWidenRows = 24;
 constexpr Index kMaxRows = 44 * kTileRows;
 
 // As many as have their sums in three quarters of the registers.
-constexpr int panels_per_tile(int rows) {
-  constexpr int kFit = kRegisters * 3 / 4 / kPanelVectors;
-  return 4 * rows <= kFit ? 4 : 2 * rows <= kFit ? 2 : 1;
+constexpr int most_strips(int rows) { return std::min(kRegisters * 3 / 4 * kLanes / kStrip / rows, kBlockStrips); }
+
+// The widest tile of whole panels that divides a block.
+constexpr int usual_strips(int rows) {
+  return most_strips(rows) == kBlockStrips       ? kBlockStrips
+         : most_strips(rows) >= kBlockStrips / 2 ? kBlockStrips / 2
+                                                 : kPanelStrips;
 }
 
 struct Tile {
@@ -109,9 +113,8 @@ using MicroKernel = void (*)(const Tile&);
 
 template <class Weight, int... Number>
 constexpr std::array<MicroKernel, sizeof...(Number)> all_sizes(std::integer_sequence<int, Number...> /*numbers*/) {
-  return {
-      micro_kernel<Weight, Number / kBlockStrips + 1,
-                   std::min(Number % kBlockStrips + 1, panels_per_tile(Number / kBlockStrips + 1) * kPanelStrips)>...};
+  return {micro_kernel<Weight, Number / kBlockStrips + 1,
+                       std::min(Number % kBlockStrips + 1, most_strips(Number / kBlockStrips + 1))>...};
 }
 
 // By the number of rows and then of strips, each from 1.
@@ -154,9 +157,11 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
                     const Ahead& ahead) {
   static constexpr float kNoBias[kBlockColumns] = {};
   const MicroKernel* kernels = micro_kernels(b.dtype);
-  const Index panels = ceil_div(columns, kPanel), tiles = ceil_div(a.count, kTileRows);
-  const Sink* const sink = target.sink;
   const Index strips = ceil_div(columns, kStrip);
+  // A block of a panel and a half fits in one lower tile, where a tile for its last strip alone would be slow.
+  const Index height = strips > most_strips(kTileRows) && strips <= most_strips(4) ? 4 : kTileRows;
+  const Index tiles = ceil_div(a.count, height);
+  const Sink* const sink = target.sink;
   const float* const other = sink != nullptr ? sink->other : nullptr;
   const bool direct = sink != nullptr && sink->is_plain() && columns % kStrip == 0 && (other == nullptr || !target.add);
   // Each tile's first column, in the first row.
@@ -174,15 +179,16 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   tile.c_stride = direct ? sink->stride : target.c_stride;
   tile.term_stride = target.add ? target.c_stride : tile.c_stride;
   if (direct) tile.low = sink->low(), tile.high = sink->high();
-  const auto calls = static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(panels, panels_per_tile(kTileRows)), 1));
+  const auto calls =
+      static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(strips, most_strips(static_cast<int>(height))), 1));
   tile.ahead_step =
       std::min<uint32_t>((2 * kBlockPanels * static_cast<uint32_t>(ahead.row_bytes) - 1) / calls + 1, kCacheLine);
   const Index ahead_per_call = tile.ahead_step * (pass.length / 2) * pass.segments;
   // The last tiles are a row lower, rather than the very last one being a row or two high, which is slow.
-  const Index spare = tiles * kTileRows - a.count;
+  const Index spare = tiles * height - a.count;
   for (Index number = 0, row = 0, call = 0; number < tiles; number++) {
     const Index left = tiles - number;
-    const Index rows = spare > tiles ? ceil_div(a.count - row, left) : left > spare ? kTileRows : kTileRows - 1;
+    const Index rows = spare > tiles ? ceil_div(a.count - row, left) : left > spare ? height : height - 1;
     if (a.table != nullptr) {
       tile.a = a.table + pass.segment * a.count + row;
     } else {
@@ -190,15 +196,16 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
     }
     if (other != nullptr) prefetch_tile(other + row * sink->stride, sink->stride, rows, columns);
     float* const sums = c + (direct || target.keeps_rows ? row * tile.c_stride : 0);
-    for (Index panel = 0; panel < panels; call++) {
-      const Index width = std::min<Index>(panels - panel, panels_per_tile(static_cast<int>(rows)));
+    const Index most = most_strips(static_cast<int>(rows)), usual = usual_strips(static_cast<int>(rows));
+    for (Index strip = 0; strip < strips; call++) {
+      const Index panel = strip / kPanelStrips, width = strips - strip <= most ? strips - strip : usual;
       tile.b = b.data + panel * tile.b_panel_bytes;
       tile.c = sums + panel * kPanel;
       if (term != nullptr) tile.term = term + row * tile.term_stride + panel * kPanel;
       if (bias != nullptr) tile.bias = bias + panel * kPanel;
       tile.ahead = ahead.start + call % kBlockPanels * ahead.panel_bytes + call / kBlockPanels * ahead_per_call;
-      kernels[(rows - 1) * kBlockStrips + std::min(width * kPanelStrips, strips - panel * kPanelStrips) - 1](tile);
-      panel += width;
+      kernels[(rows - 1) * kBlockStrips + width - 1](tile);
+      strip += width;
     }
     if (sink != nullptr && !direct) sink->at(row, 0).write(sums, target.c_stride, rows, columns);
     row += rows;
