@@ -1,6 +1,8 @@
 """Where a difference in the last bit becomes a whole step: floor(41 * (1 / 41)) is 0.
 
-That happens as a rule, and not by chance, to values that are round numbers: counts, pixels, positions. What has been
+A periodic function is as delicate, since it drops the whole periods of a timestamp or a position.
+
+This happens as a rule, and not by chance, to values that are round numbers: counts, pixels, positions. What has been
 through learned weights is no round number, and its last bit already depends on the order of a sum.
 """
 
@@ -34,7 +36,7 @@ def _has_floats(node: Node) -> bool:
 
 
 def _rounds_floats(node: Node) -> bool:
-    return node.op.has(Trait.ROUNDS) and any(map(_has_floats, node.inputs))
+    return (node.op.has(Trait.ROUNDS) or node.op.has(Trait.PERIODIC)) and any(map(_has_floats, node.inputs))
 
 
 def rounds_inside(node: Node) -> bool:

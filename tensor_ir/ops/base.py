@@ -45,6 +45,8 @@ class Trait(Flag):
     """No element of its result is larger in magnitude than the largest of its float operands."""
     ROUNDS = auto()
     """It rounds or compares, so that the last bit of an operand can change its result by a whole step."""
+    PERIODIC = auto()
+    """The last bit of a large operand moves its result far."""
     DECIDES = auto()
     """On floats it may make a discrete choice, which another order of the sums before it can flip."""
     MAY_FAIL = auto()

@@ -65,10 +65,11 @@ FUNCTIONS: dict[str, Function] = {
     "erf": Function(1, _erf, 20),
     "gelu": Function(1, lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))), 22),
     "gelu_tanh": Function(1, _gelu_tanh, 22),
-    "sin": Function(1, np.sin, 80, traits=Trait.NEVER_GROWS),
+    "sin": Function(1, np.sin, 80, traits=Trait.NEVER_GROWS | Trait.PERIODIC),
+    **{name: Function(1, getattr(np, name), 80, traits=Trait.PERIODIC) for name in ("cos", "tan")},
     **{
         name: Function(1, getattr(np, name), 80)
-        for name in ("cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
     },
     "zero_if_nan": Function(1, lambda x: np.where(np.isnan(x), 0, x), 2),
     "is_nan": Function(1, np.isnan, traits=Trait.DECIDES, predicate=True),

@@ -12,6 +12,7 @@ from tests.eaves.models import reference
 
 NAN, INF = np.nan, np.inf
 WHOLE = [41, 82, 164, 40]
+TIMES = np.float32(1.7e9) + np.arange(8, dtype=np.float32) * 3000
 FLOORS = [1, 2, 4, 0]
 _IDENTITY = f"float[4,4] eye = {{{', '.join(map(str, np.eye(4).ravel()))}}}"
 
@@ -71,6 +72,12 @@ CASES = {
         "float c = {0.001}",
         [[1e20] * 64],
         [[6.4e35]],
+    ),
+    "sine of a timestamp": Case(
+        "a = Mul(x, turn) b = Div(a, day) y = Sin(b)",
+        "float turn = {6.2831855}, float day = {86400}",
+        TIMES,
+        np.sin(TIMES * np.float32(6.2831855) / np.float32(86400)),
     ),
     "floor of a mean": Case("m = ReduceMean(x) y = Floor(m)", "", [1] * 41, [1]),
     "floor of a pool": Case("m = AveragePool<kernel_shape = [41]>(x) y = Floor(m)", "", [[[1] * 42]], [[[1, 1]]]),
