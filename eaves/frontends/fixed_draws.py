@@ -5,6 +5,7 @@ no op has to be paired with its counterpart.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ import onnx.inliner
 import onnx_ir as ir
 
 from eaves.frontends.onnx.opaque import RANDOM_OPS
+from eaves.frontends.onnx.structure import source_name
 from eaves.frontends.source import CannotRunError
 from tensor_ir import build
+from tensor_ir.errors import listed
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.indexing import Gather
 from tensor_ir.ops.leaves import Iota, Random
@@ -23,7 +26,7 @@ from tensor_ir.types import FLOAT32, FLOAT64, INT64
 _PERIOD = 1009
 """A prime, so that the rows of a tensor differ."""
 _TABLES = {
-    "uniform": np.random.default_rng(0).random(_PERIOD, np.float32),
+    "uniform": np.random.default_rng(0).uniform(0.01, 0.99, _PERIOD).astype(FLOAT32),  # Half precision keeps 0 < u < 1.
     "normal": np.random.default_rng(1).standard_normal(_PERIOD, np.float32),
 }
 
@@ -41,15 +44,31 @@ def with_fixed_draws(graph: Graph) -> Graph:
 
 def onnx_with_fixed_draws(proto: onnx.ModelProto) -> onnx.ModelProto:
     """In subgraphs and functions too."""
-    whole = ir.from_proto(proto)
-    if not any(_draws(node) for graph in (whole.graph, *whole.functions.values()) for node in graph.all_nodes()):
+    if not _random_nodes(ir.from_proto(proto)):
         return proto
     model = ir.from_proto(onnx.shape_inference.infer_shapes(onnx.inliner.inline_local_functions(proto)))
-    for node in [*filter(_draws, model.graph.all_nodes())]:
+    for node in _random_nodes(model):
         steps = _Replacement(node)
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], steps.nodes, node.outputs, steps.results)
     return ir.to_proto(model)
+
+
+def hidden_differences(model: ir.Model) -> list[str]:
+    """Where translated random ops differ from ONNX Runtime's, which fixed draws do not show."""
+    nodes = _random_nodes(model)
+    seeded = [source_name(node) for node in nodes if "seed" in node.attributes]
+    coins = [source_name(node) for node in nodes if node.op_type == "Bernoulli"]
+    texts = {
+        "the seed of node {} is ignored, and each run draws new numbers; target onnx keeps it": seeded,
+        "node {} (Bernoulli) gives 1 with probability p, as the standard says; ONNX Runtime's is 1 - p": coins,
+    }
+    return [text.format(listed(names)) for text, names in texts.items() if names]
+
+
+def _random_nodes(model: ir.Model) -> list[ir.Node]:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return [node for graph in graphs for node in graph.all_nodes() if _draws(node)]
 
 
 def _draws(node: ir.Node) -> bool:
@@ -66,7 +85,11 @@ class _Replacement:
             raise CannotRunError(f"the result of a {node.op_type} has no known type")
         doubles = ir.DataType.DOUBLE in (dtype, *(x.dtype for x in node.inputs[:1] if x))
         self._wide = FLOAT64 if doubles else FLOAT32
-        by_op = {"Bernoulli": self._bernoulli, "Multinomial": self._multinomial, "Dropout": self._dropout}
+        by_op: dict[str, Callable[..., list[ir.Value]]] = {
+            "Bernoulli": self._bernoulli,
+            "Multinomial": self._multinomial,
+            "Dropout": self._dropout,
+        }
         first, *rest = by_op.get(node.op_type, self._noise)(*node.inputs)
         self.results = [self._op("Cast", first, to=dtype), *rest][: len(node.outputs)]
 

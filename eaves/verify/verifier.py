@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from eaves.frontends import onnx_runtime
 from eaves.frontends.bindings import Bindings
+from eaves.frontends.fixed_draws import hidden_differences
 from eaves.frontends.onnx.structure import source_name
 from eaves.frontends.onnx_interpreter import REFERENCE, Interpreter
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run, Source
@@ -114,6 +115,8 @@ class Verifier:
             reference = self._with_fixed_draws(self._reference(rule_free))
         except CannotRunError as error:
             return self._verdict(attempts[0].build(), None, Difference(), [], str(error))
+        if reference.fixed_draws and translator.pass_through is None and (nodes := self._source.onnx_nodes):
+            self._warnings += hidden_differences(nodes.file.model)
         failures: list[str] = []
         for attempt in attempts:
             artifact = attempt.build()
@@ -244,7 +247,8 @@ class Verifier:
         plain = translator.build(())
         if (sample := self._failing(plain, reference)) is None:
             return reference
-        problem, nodes = self._check(plain, reference).problem, self._source.onnx_nodes
+        difference, nodes = self._check(plain, reference), self._source.onnx_nodes
+        problem = difference.problem
         culprit = None
         with suppress(CannotRunError):
             audit = self._audit(sample, translator)
@@ -270,7 +274,9 @@ class Verifier:
             f"even with no rules, the result differs from {reference.name}: {problem}. "
             + (f"The cause is {culprit}. " if culprit else "")
             + "Target onnx leaves such a node untouched. " * bool(culprit)
-            + "To keep this result, pass a larger tolerance or verify=False"
+            + "To keep this result, pass "
+            + "a larger tolerance or " * (difference.error > self._compare.tolerance)
+            + "verify=False"
         )
 
     def _failing(self, artifact: Artifact, reference: _Reference) -> Sample | None:

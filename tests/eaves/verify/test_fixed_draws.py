@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import eaves
-from tests.eaves.models import normal, parse
+from tests.eaves.models import normal, parse, reference
 from tests.eaves.verify.test_verifier import TARGETS, drop_tanh, outputs, run_with
 
 DRAWS = {
@@ -58,3 +58,17 @@ def test_a_draw_inside_a_function_is_fed(target):
             Noise <spread> (a) => (b) { b = RandomNormalLike<scale: float = @spread>(a) }""")
     )
     assert eaves.optimize(model, target, input_shapes={"x": (4, 6)}).report.verification.status == "passed"
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    ("draw", "text"), [("d = RandomNormalLike<seed = 7.0>(t)", "seed"), (DRAWS["bernoulli"], "1 - p")]
+)
+def test_xla_warns_where_its_draws_are_not_the_runtimes(target, draw, text):
+    report = eaves.optimize(noisy(draw), target, input_shapes={"x": (4, 6)}, compare=False).report
+    assert [text in warning for warning in report.warnings] == [True] * (target == "cpu")
+
+
+def test_the_runtimes_bernoulli_is_still_reversed():
+    model = parse("(float[8] p) => (float[8] y) { y = Bernoulli(p) }")
+    assert not reference(model, {"p": np.ones(8, np.float32)})["y"].any()

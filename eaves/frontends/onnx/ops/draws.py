@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from eaves.frontends.onnx.ops.common import require_rank, select, unsqueeze, widen
 from eaves.frontends.onnx.scope import Call, converts
 from eaves.frontends.onnx.types import dtype_of
@@ -32,7 +34,12 @@ def _random(call: Call) -> Node:
         draws, scale, offset = _draw(call, shape, dtype, "normal"), call.attr("scale"), call.attr("mean")
     else:
         draws, scale, offset = _draw(call, shape, dtype), call.attr("high") - call.attr("low"), call.attr("low")
-    return build.convert(build.add(build.mul(draws, scale), offset), dtype)
+    values = build.add(build.mul(draws, scale), offset)
+    if "Uniform" in call.op_type and dtype != draws.dtype and scale > 0:
+        # Half precision would round many a draw up to the bound, where log(-log(u)) is infinite.
+        below = np.nextafter(*np.array([call.attr("high"), offset], dtype))
+        values = build.call("min", values, float(below))
+    return build.convert(values, dtype)
 
 
 @converts("Bernoulli")

@@ -28,3 +28,10 @@ def test_draws_have_their_distribution_and_differ_between_runs(node, mean, devia
     first, second = (program({"x": np.full((1, 200000), 0.25, np.float32)})["y"] for _ in range(2))
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=deviation / 40)
     assert (first != second).any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_precision_draw_stays_below_its_bound(dtype):
+    model = parse(f"({dtype}[200000] x) => ({dtype}[200000] y) {{ y = RandomUniformLike(x) }}", opset=22)
+    draws = Program(read(model))({"x": np.zeros(200000, dtype)})["y"]
+    assert 0.99 < float(draws.max()) < 1
