@@ -48,15 +48,15 @@ def _variable(graph: Graph) -> set[Node]:
 
 def random_outputs(graph: Graph) -> set[str]:
     """The outputs that differ from run to run."""
-    return _outputs_after(graph, _draws)
+    return outputs_after(graph, _draws)
 
 
 def decided_outputs(graph: Graph) -> set[str]:
     """The outputs that follow from a discrete decision on floats, which rounding can flip."""
-    return _outputs_after(graph, _decides)
+    return outputs_after(graph, _decides)
 
 
-def _outputs_after(graph: Graph, starts: Callable[[Node], bool]) -> set[str]:
+def outputs_after(graph: Graph, starts: Callable[[Node], bool]) -> set[str]:
     reached = _downstream(graph, starts)
     return {name for name, node in zip(graph.output_names, graph.outputs, strict=True) if node in reached}
 

@@ -14,13 +14,16 @@ import numpy as np
 
 from eaves.frontends.fixed_draws import with_fixed_draws
 from eaves.verify.compare import Comparison, Difference, worst
+from eaves.verify.precision import outputs_after
 from tensor_ir.binding import bind_graph, sizes_from_shapes
-from tensor_ir.evaluate import MAX_EVALUATED_BYTES, evaluated_bytes, run
+from tensor_ir.evaluate import MAX_EVALUATED_BYTES, Adjust, evaluated_bytes, run
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Trait
 from tensor_ir.ops.control import Opaque, While
+from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Elementwise
 from tensor_ir.ops.foreign import Foreign
+from tensor_ir.ops.reduction import Reduce
 from tensor_ir.types import FLOAT16, Array, TensorType, is_float, widened
 
 _LARGE, _LARGE_IN_FLOAT16 = 100, 16
@@ -69,13 +72,23 @@ def beyond_rounding(
     if evaluated_bytes(graph) > MAX_EVALUATED_BYTES:
         return Difference()
     jitter = partial(_jittered, np.random.default_rng(0))
+    unbounded: set[Node] = set()
+
+    def watch(node: Node, value: Any) -> Any:
+        if isinstance(node.type, TensorType) and not _is_finite(value):
+            unbounded.add(node)
+        return value
+
+    adjustments: list[Adjust] = [watch, *[jitter] * _TRIALS]
     clean, *trials = (
-        dict(zip(graph.output_names, run(graph, list(arrays.values()), adjust), strict=True))
-        for adjust in (None, *[jitter] * _TRIALS)
+        dict(zip(graph.output_names, run(graph, list(arrays.values()), adjust), strict=True)) for adjust in adjustments
     )
+    # Whether a sum of finite terms overflows depends on its order, and on where it is scaled.
+    overflows = {x for x in unbounded if isinstance(x.op, Reduce | Dot) and unbounded.isdisjoint(x.inputs)}
+    overflowed = outputs_after(graph, overflows.__contains__)
 
     def judged(name: str) -> Difference:
-        if not all(_is_finite(each[name]) for each in (clean, *trials)):
+        if name in overflowed or not all(_is_finite(each[name]) for each in (clean, *trials)):
             return Difference()
         if name in compare.decided and not is_float(expected[name].dtype):
             return Difference()

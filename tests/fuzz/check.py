@@ -12,8 +12,10 @@ import onnx
 import onnx_ir
 
 from eaves import Options
+from eaves.frontends.onnx.load import load_onnx
+from eaves.frontends.onnx_interpreter import Interpreter
 from eaves.frontends.onnx_runtime import Session
-from eaves.frontends.source import CannotRunError
+from eaves.frontends.source import CannotRunError, OnnxNodes
 from eaves.pipeline import Job
 from eaves.verify.compare import Comparison
 from eaves.verify.precision import decided_outputs
@@ -60,7 +62,13 @@ class Reference:
         # A chain of constants can make ordinary inputs as delicate as saturating ones.
         if wrong and (index < len(self.saturating) or self.case.is_delicate):
             compare = Comparison(tolerance, decided=frozenset(decided_outputs(self.graph)))
-            return beyond_rounding(self.graph, compare, feed, actual, expected).problem
+            wrong = beyond_rounding(self.graph, compare, feed, actual, expected).problem
+        if wrong and index < len(self.saturating):
+            # ONNX Runtime sums int64 in doubles. As in verification, onnx.reference may overrule it on such sums.
+            nodes = OnnxNodes(load_onnx(self.case.model))
+            sums = frozenset(node for node in nodes.file.model.graph if node.op_type == "ReduceSum")
+            expected = Interpreter(nodes, by_reference=sums)(feed)
+            return beyond_rounding(self.graph, compare, feed, actual, expected).problem and wrong
         return wrong
 
 

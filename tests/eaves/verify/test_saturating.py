@@ -18,6 +18,11 @@ DELICATE = {
         { s = Mul(x, c) y = LayerNormalization<epsilon = 1e-12>(s, w) }""",
     "a chaotic chain": """g (float[64] x) => (float[64] y) <float c = {0.7}>
         { a = Div(x, c) b = Mul(a, a) y = Sin(b) }""",
+    "a sum of squares that overflows": """g (int64[2,20] n) => (float[2,20] y)
+        <int64[1] last = {1}, float width = {20}, float eps = {0.05},
+         int64[20] k = {1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4}>
+        { d = Div(n, k) x = Cast<to = 1>(d) m = ReduceMean(x, last) c = Sub(x, m) xx = Mul(x, x) s = ReduceSum(xx, last)
+          e = Div(s, width) mm = Mul(m, m) v = Sub(e, mm) g = Add(v, eps) r = Sqrt(g) y = Div(c, r) }""",
     "a subnormal number": """g (float[2] x) => (float[2] y) <float c = {-2.3}, float top = {41}>
         { m = Min(x, top) a = Abs(m) n = Min(a, top) s = Mul(n, c) e = Exp(s) y = Log(e) }""",
 }
