@@ -29,7 +29,8 @@ from tensor_ir.types import TensorType
 _BLOCK_COLUMNS = 64
 _FEW_QUERIES = 2
 _PIXELS = 7
-"""These three are the kernels' own."""
+_NARROW_GROUPS = (2, 4, 8)
+"""These four are the kernels' own."""
 _CHEAP_ACTIVATIONS = ("", "clip", "hard_swish", "leaky_relu")
 
 
@@ -91,7 +92,11 @@ class OwnKernels:
         match op:
             case MatmulKernel() | ConvKernel():
                 groups, packed = op.groups if isinstance(op, ConvKernel) else 1, operands[1]
-                seconds = groups * self._matmul(_rows(result), static(packed.shape)[1], op.columns)
+                depth = static(packed.shape)[1]
+                if groups > 1 and op.columns in _NARROW_GROUPS and _width(x) == _width(result):
+                    seconds = 2 * result.size * depth / figures.depthwise_flops
+                else:
+                    seconds = groups * self._matmul(_rows(result), depth, op.columns)
                 taps = math.prod(sweep.size for sweep in op.sweeps) if isinstance(op, ConvKernel) else 0
                 seconds += _rows(result) * taps / figures.taps_per_second
                 return _Work(seconds, packed.nbytes / figures.weight_bytes_per_second)

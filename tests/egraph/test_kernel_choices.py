@@ -128,3 +128,8 @@ def test_a_decoder_layer_copies_nothing_around_its_attention(s):
     ops = work(chosen(s, s.reshape(transpose(mixed, (0, 2, 1, 3)), "1 64 256")))
     assert ops.pop("matmul_kernel") <= 3
     assert ops == {"rotary_kernel": 2, "attention_kernel": 1}
+
+
+def test_narrow_groups_go_to_the_convolution_kernel(s):
+    graph = chosen(s, s.conv(s.x("1 28 28 128"), s.w("128 4 3 3"), SAME, SAME, groups=32, last=True), max_growth=3)
+    assert [node.op.name for node in graph.nodes if node.inputs] == ["conv_kernel"]

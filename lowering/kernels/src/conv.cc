@@ -53,6 +53,59 @@ class Patches {
   Index count_;
 };
 
+// Lane `Member` of the group of `Width` lanes that this lane is in.
+template <int Width, int Member>
+constexpr int member(int lane) {
+  return lane / Width * Width + Member;
+}
+
+// For groups narrower than a vector, with as many results as channels. One vector holds several groups, where a matmul
+// would fill most of it with padding. The weights lie as (tap, channel of a group, result).
+template <int Width, int... Member>
+void multiply_narrow(const Rows& a, const float* weights, Index features, const Sink& sink,
+                     std::integer_sequence<int, Member...> /*members*/) {
+  constexpr Index kRows = kRegisters / 4 + 2;
+  const Index stride = round_up(features, kLanes);
+  const Scratch<> results(kRows * stride);
+  for (Index row = 0; row < a.count; row += kRows) {
+    const Index rows = std::min(kRows, a.count - row);
+    each_vector(features, [&](Index column, auto lanes) EAVES_LAMBDA {
+      Vec sums[kRows] = {};
+      for (Index tap = 0; tap < a.segments; tap++) {
+        const Vec w[] = {load(weights + (tap * Width + Member) * features + column, lanes)...};
+        EAVES_UNROLL for (Index i = 0; i < kRows; i++) {
+          const Vec x = load(a.table[tap * a.count + row + std::min(i, rows - 1)] + column, lanes);
+          (accumulate(sums[i], shuffled<member<Width, Member>>(x, x, kEachLane), w[Member]), ...);
+        }
+      }
+      EAVES_UNROLL for (Index i = 0; i < kRows; i++) store(&results[i * stride + column], sums[i]);
+    });
+    sink.at(row, 0).write(results.data(), stride, rows, features);
+  }
+}
+
+// Gives whether the groups have this width or a narrower one, and so are done.
+template <int Width>
+bool conv_narrow(const Threads& threads, const Windows& windows, const float* image, const Panels& packed, Index groups,
+                 const Sink& sink) {
+  const Index features = windows.channels, depth = packed.depth;
+  if (features != groups * Width) {
+    if constexpr (Width > 2) return conv_narrow<Width / 2>(threads, windows, image, packed, groups, sink);
+    return false;
+  }
+  const Scratch<> weights(depth * features), panel(depth * kPanel);
+  for (Index group = 0; group < groups; group++) {
+    packed.from_panel(group).widen(depth, panel.data());
+    for (Index k = 0; k < depth; k++) std::copy_n(&panel[k * kPanel], Width, &weights[k * features + group * Width]);
+  }
+  Partition(threads, windows.count(), 1, depth).each(threads, [&](Index first, Index count, Index, Index) {
+    const Patches patches(windows, image, groups, first, count);
+    multiply_narrow<Width>(patches.of_group(0), weights.data(), features, sink.at(first, 0),
+                           std::make_integer_sequence<int, Width>());
+  });
+  return true;
+}
+
 }  // namespace
 
 void conv(Call& call) {
@@ -63,6 +116,9 @@ void conv(Call& call) {
   const float* image = call.input(windows.elements());
   const Panels weights = Panels::read(call, groups, depth, columns);
   const Sink sink = Sink::result(call, windows.count(), product({groups, columns}));
+  if (groups > 1 && channels == columns &&
+      conv_narrow<kLanes / 2>(call.threads(), windows, image, weights, groups, sink))
+    return;
   const Index panels = ceil_div(columns, kPanel), blocks = ceil_div(columns, kBlockColumns);
 
   const Partition partition(call.threads(), windows.count(), groups * blocks, depth);

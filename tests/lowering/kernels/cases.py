@@ -166,6 +166,9 @@ def conv(c):
         sweeps, shape, channels = c.pick(((Sweep(2, 1, 1),), (1, 9), 520), ((Sweep(20, 2, 3, 30),), (1, 25), 29))
     elif c.seed % 8 == 1:
         sweeps = (Sweep(),) * len(sweeps)
+    if c.seed % 3 == 2 and c.seed % 8:  # Several groups share a vector.
+        groups, columns = c.pick(2, 3, 8, 9), (2, 4, 8)[c.seed // 3 % 3]
+        channels = columns
     x, weights = c.data(*shape, groups * channels), c.packed(groups, tap_count(sweeps) * channels, columns)
     return c.finished(ConvKernel(sweeps, groups, columns), x, weights, plain=columns == 32)
 
