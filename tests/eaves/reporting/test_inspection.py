@@ -24,7 +24,7 @@ LOOP = """(float[4] x) => (float[4] y) <int64 trips = {2}, bool go = {1}> {
     y = Loop<body = step (int64 i, bool more, float[4] s) => (bool again, float[4] next) {
         again = Identity(more)
         inner = Abs(s)
-        next = Sin(inner)
+        next = Atan(inner)
     }>(trips, go, x)
 }"""
 
@@ -162,9 +162,8 @@ def test_a_diagnosis_that_fails_still_leaves_the_fallback(monkeypatch):
 
 
 def test_a_small_error_that_grows_later_is_traced_back():
-    model = parse("(float[64] x) => (float[64] y) { a = Abs(x) b = Add(a, one) c = Mul(b, big) y = Sin(c) }")
-    for name, value in {"one": 1, "big": 64}.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
+    model = parse("(float[64] x) => (float[64] y) { a = Abs(x) b = Mul(a, big) y = Tanh(b) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(64), "big"))
     job = Job(model, eaves.Options(target="onnx", sample_inputs={"x": np.linspace(-2e-5, 1, 64)}))
     job.rules = [drop_abs]
     fallback = job.run().report.fallback
@@ -178,7 +177,7 @@ def test_a_wrong_lowering_is_told_from_a_wrong_rule(monkeypatch):
         return build.call("abs", x)
 
     monkeypatch.setitem(elementwise.JAX_FUNCTIONS, "abs", lambda x: -x)
-    model = parse("(float[64] x) => (float[64] y) { square = Mul(x, x) root = Sqrt(square) y = Sin(root) }")
+    model = parse("(float[64] x) => (float[64] y) { square = Mul(x, x) root = Sqrt(square) y = Atan(root) }")
     fallback = run_with(root_of_square, model, "cpu").report.fallback
     assert "node 'root'" in fallback
     assert "the target computes otherwise the abs that rule 'root-of-square' of family 'sound' built" in fallback
