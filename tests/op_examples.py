@@ -17,7 +17,7 @@ from tensor_ir.errors import TypeRuleError
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Trait
 from tensor_ir.ops.byte_dot import ByteDot
-from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
+from tensor_ir.ops.composite import LayerNorm, LogSoftmax, RmsNorm, Softmax
 from tensor_ir.ops.control import GetTupleElement, RegionOp, Store
 from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Bitcast, Elementwise
@@ -80,7 +80,7 @@ _WRITTEN = [
     (Conv(WINDOW[2:], 1, (0, 1, 2), (0, 1, 2), spread=(2,)), X, normal(5, 3, 2)),
     *((Pool(how, WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
     *((Pool(how, FAR_WINDOW), X) for how in ("max", "sum", "mean", "mean_inside")),
-    *((op, X) for op in (Softmax((1,)), LayerNorm((1, 2), 1e-5), RmsNorm((2,), 1e-5))),
+    *((op, X) for op in (Softmax((1,)), LogSoftmax((0, 2)), LayerNorm((1, 2), 1e-5), RmsNorm((2,), 1e-5))),
 ]
 
 

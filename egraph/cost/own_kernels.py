@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from egraph.cost.profile import Profile
 from egraph.cost.xla_library import rounded_up, share
 from tensor_ir.dims import static
-from tensor_ir.ops.composite import Softmax
+from tensor_ir.ops.composite import LogSoftmax, Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
@@ -22,7 +22,7 @@ from tensor_ir.ops.kernels.packing import PANEL
 from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Transpose
-from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep
 from tensor_ir.types import TensorType
 
@@ -123,7 +123,7 @@ class OwnKernels:
                 return _Work(steps * _overlapped(step, self._moving(operands[1])))
             case AttentionKernel():
                 return _Work(self._attention(x, operands[2]))
-            case NormKernel() | GroupNormKernel() | PlainKernel(op=Softmax()):
+            case NormKernel() | GroupNormKernel() | PlainKernel(op=Softmax() | LogSoftmax()):
                 seconds = x.size / figures.norm_elements_per_second + _rows(x) / figures.rows_per_second
                 return _Work(seconds + isinstance(op, PlainKernel) * x.size / figures.activations_per_second)
             case PlainKernel(op=Pool(sweeps=sweeps)):
@@ -135,6 +135,11 @@ class OwnKernels:
                 if inner == 1:
                     return _Work(x.size / figures.reduced_per_second + result.size / figures.rows_per_second)
                 return _Work(x.size / max(inner, 1) * rounded_up(inner, PANEL) / figures.reduced_per_second)
+            case PlainKernel(op=Cumulative(axis=axis)):
+                inner = math.prod(static(x.shape[axis + 1 :]))
+                return _Work(x.size / max(inner, 1) * rounded_up(inner, PANEL) / figures.reduced_per_second)
+            case PlainKernel(op=TopK()):
+                return _Work(x.size / figures.reduced_per_second)  # Most elements take one comparison.
             case PlainKernel(op=Transpose(perm)):
                 wide = [axis for axis in perm if x.shape[axis] != 1] or [0]
                 sides = static(x.shape[axis] for axis in {max(wide), wide[-1]})

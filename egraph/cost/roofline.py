@@ -38,6 +38,8 @@ _VIEW = "view"
 """Whole rows of a stored tensor in another order, which some of Eaves's kernels read where they lie."""
 _SATURATING_FLOPS = 24
 """XLA checks each float for NaN and for both ends of the range before it makes an integer of it."""
+_GAPPED_EXTREME = 3
+"""Over axes that are not adjacent, XLA's maximum takes this many times as long as its sum."""
 _CALLS_A_STEP = 8
 _GATE_FLOPS = 100
 
@@ -113,7 +115,9 @@ class Roofline:
             case Concat():
                 return [Offer(STORED, stored, launch + max(read / speeds.concat, 2 * moving(read)), moved)]
             case Reduce():
-                return [Offer(STORED, stored, launch + self._reducing(op.axes, types[0]), moved)]
+                has_gaps = bool(op.axes) and op.axes[-1] - op.axes[0] >= len(op.axes)
+                slowdown = _GAPPED_EXTREME if has_gaps and op.reducer in ("max", "min") else 1
+                return [Offer(STORED, stored, launch + slowdown * self._reducing(op.axes, types[0]), moved)]
             case OverAxes():
                 # Each statistic is a pass over the stored operand. The last pass fuses into the reader.
                 passes = 1 if isinstance(op, RmsNorm) else 2

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from lowering.kernels.views import View, common_stack, joined, view_of
 from tensor_ir.dims import static
 from tensor_ir.graph import Node
-from tensor_ir.ops.composite import Softmax
+from tensor_ir.ops.composite import LogSoftmax, Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
@@ -24,13 +24,14 @@ from tensor_ir.ops.kernels.matmul import (
 from tensor_ir.ops.kernels.recurrent import CELLS, RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose
-from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep
 
 REDUCERS = ("sum", "mean", "mean_inside", "max", "min")
 _MAX_STACK_RANK = 16
 _MAX_WINDOW_SETTING = 1 << 30
 _MAX_TAPS = 1 << 48
+_MAX_PLACES = 1 << 32
 
 
 @dataclass
@@ -97,19 +98,29 @@ def _call(node: Node) -> KernelCall | None:
         case GroupNormKernel():
             sizes = [shape[0], math.prod(shape[1:-1]), op.groups, shape[-1] // op.groups]
             return KernelCall("group_norm", operands, sizes, [op.epsilon])
-        case PlainKernel(op=Softmax()):
-            return KernelCall("softmax", operands, [math.prod(shape[:-1]), shape[-1]])
+        case PlainKernel(op=Softmax() | LogSoftmax()):
+            return KernelCall(op.op.kind, operands, [math.prod(shape[:-1]), shape[-1]])
         case PlainKernel(op=Pool(reducer, sweeps)):
             return KernelCall("pool", operands, [REDUCERS.index(reducer), *_windows(shape, sweeps[1:-1])])
         case PlainKernel(op=Reduce(reducer, axes)):
-            parts = shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]
-            return KernelCall("reduce", operands, [REDUCERS.index(reducer), *map(math.prod, parts)])
+            return KernelCall("reduce", operands, [REDUCERS.index(reducer), *_around(shape, axes[0], axes[-1])])
+        case PlainKernel(op=Cumulative(axis=axis)):
+            return KernelCall("cumsum", operands, _around(shape, axis, axis))
+        case PlainKernel(op=TopK(axis, _, descending)):
+            if shape[axis] > _MAX_PLACES:
+                return None
+            return KernelCall("top_k", operands, [*_around(shape, axis, axis), static(node.shape)[axis], descending])
         case PlainKernel(op=Concat(axis)):
             widths = [math.prod(static(each.shape[axis:])) for each in operands]
             return KernelCall("concat", operands, [math.prod(shape[:axis]), len(widths), *widths])
         case PlainKernel(op=Transpose(perm)):
             return _copy(view_of(operands[0]).transposed(perm))
     raise NotImplementedError(f"no call of {op.name}")
+
+
+def _around(shape: Sequence[int], first: int, last: int) -> list[int]:
+    """The sizes before a run of axes, of the run, and after it."""
+    return [math.prod(part) for part in (shape[:first], shape[first : last + 1], shape[last + 1 :])]
 
 
 def _windows(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[int]:

@@ -62,6 +62,18 @@ class Softmax(OverAxes, kind="softmax"):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(OverAxes, kind="log_softmax"):
+    def expand(self, x: Node) -> Node:
+        wide = _in_full_precision(x)
+        shifted = build.sub(wide, build.reduce("max", wide, self.axes))
+        # The sum is taken less the 1 that the largest element gives, which would round away the smallest shares.
+        peaks = build.convert(build.call("eq", shifted, 0), wide.dtype)
+        others = build.reduce("sum", build.sub(build.call("exp", shifted), peaks), self.axes)
+        excess = build.add(others, build.sub(build.reduce("sum", peaks, self.axes), 1))
+        return build.convert(build.sub(shifted, build.call("log1p", excess)), x.dtype)
+
+
+@dataclass(frozen=True)
 class RmsNorm(OverAxes, kind="rms_norm"):
     """x / sqrt(mean(x * x) + epsilon), without a weight."""
 

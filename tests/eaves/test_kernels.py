@@ -268,3 +268,23 @@ def test_only_long_loops_beside_the_kernels_are_spread_over_the_threads(rows, sp
     program = eaves.optimize(model, verify=False, compare=False).compile()
     assert "eaves" in compiled_text(program)
     assert ("xla_disable_hlo_passes" not in xla_options(program.graph, program.settings)) == spread
+
+
+@pytest.mark.parametrize("batch", ["8", "n"])
+@pytest.mark.parametrize(
+    ("kernel", "output", "body"),
+    [
+        ("log_softmax_kernel", "float[B,90,400]", "y = LogSoftmax(x)"),
+        ("cumulative_kernel", "float[B,90,400]", "axis = Constant<value_int = 1>() y = CumSum<reverse = 1>(x, axis)"),
+        ("top_k_kernel", "int64[B,5,400]", "k = Constant<value_ints = [5]>() best, y = TopK<axis = 1>(x, k)"),
+        ("reduce_kernel", "float[1,90,1]", "axes = Constant<value_ints = [0, 2]>() y = ReduceMax(x, axes)"),
+    ],
+    ids=["log_softmax", "cumsum", "top_k", "gapped_axes"],
+)
+def test_kernels_along_an_axis_run_from_a_bundle(kernel, output, body, batch, tmp_path):
+    model = parse(f"(float[{batch},90,400] x) => ({output.replace('B', batch)} y) {{ {body} }}")
+    inputs = {"x": np.round(4 * normal(8, 90, 400))}
+    result = eaves.optimize(model, sample_inputs=inputs, input_shapes={"x": (8 if batch == "8" else "n", 90, 400)})
+    assert kernel in kernels_in(result.report) and result.report.fallback is None
+    program = eaves.load(result.save(tmp_path / "model.eaves")[0])
+    assert_matches(program(inputs), reference(model, inputs))

@@ -11,16 +11,18 @@ from tensor_ir.dims import at_most, is_static, product, static
 from tensor_ir.fold import compact_weight
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import permute
-from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
+from tensor_ir.ops.composite import LayerNorm, LogSoftmax, RmsNorm, Softmax
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose, moves_only_units
-from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep, channels_first, channels_last
 from tensor_ir.types import FLOAT32, FLOAT64
 
 _FEW_ELEMENTS = 1 << 12
 _FEW_TRANSPOSED = 1 << 16
 """XLA moves so few about as fast, and offering a kernel for them would only widen the search."""
+_SHORT_ROW = 16
+"""XLA selects from rows this short, as it does a single element, with whole vectors."""
 
 
 def _moved_last(x: Node, axes: Sequence[int]) -> tuple[Node, tuple[int, ...]]:
@@ -30,20 +32,23 @@ def _moved_last(x: Node, axes: Sequence[int]) -> tuple[Node, tuple[int, ...]]:
 
 
 @FAMILY.rule(
-    "(layer_norm|rms_norm|softmax:op x)",
+    "(layer_norm|rms_norm|softmax|log_softmax:op x)",
     exact=False,
     fires=lambda s: build.apply(LayerNorm((0, 2), 1e-5), s.x("2 a 3")),
     holds_back=lambda s: build.apply(RmsNorm((1,), 1e-5), s.x("a 3", FLOAT64)),
 )
-def norm_kernel(op: LayerNorm | RmsNorm | Softmax, x: Node) -> Node | None:
+def norm_kernel(op: LayerNorm | RmsNorm | Softmax | LogSoftmax, x: Node) -> Node | None:
     """norm(x) = a kernel that makes all its passes over a row while that is in cache, and likewise softmax"""
     if x.dtype != FLOAT32 or not op.axes:
         return None
     moved, back = _moved_last(x, op.axes)
     kept = x.rank - len(op.axes)
     rows = build.reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:])))
-    kernel = PlainKernel(Softmax((kept,))) if isinstance(op, Softmax) else NormKernel(type(op) is LayerNorm, op.epsilon)
-    return build.transpose(build.reshape(Node(kernel, [rows]), moved.shape), back)
+    if isinstance(op, Softmax | LogSoftmax):
+        result = Node(PlainKernel(replace(op, axes=(kept,))), [rows])
+    else:
+        result = Node(NormKernel(type(op) is LayerNorm, op.epsilon), [rows])
+    return build.transpose(build.reshape(result, moved.shape), back)
 
 
 def _group_norm(s: Sketch, shape: str) -> Node:
@@ -92,16 +97,28 @@ def pool_kernel(op: Pool, x: Node) -> Node | None:
 
 
 @FAMILY.rule(
-    "(reduce|transpose|concat:op *operands)",
+    "(reduce|cumulative|top_k|transpose|concat:op *operands)",
     exact=False,
     fires=lambda s: build.reduce("mean", build.transpose(s.x("b 100 800"), (0, 2, 1)), [1]),
-    holds_back=lambda s: build.reduce("sum", s.x("2 3 800"), [0, 2]),
+    holds_back=lambda s: build.reduce("prod", s.x("2 3 800"), [0, 2]),
 )
-def memory_kernel(root: Node, op: Reduce | Transpose | Concat, operands: Sequence[Node]) -> Node | None:
-    """reduce(x), transpose(x) and concat(x, y) = kernels that run at the speed of memory"""
+def memory_kernel(
+    root: Node, op: Reduce | Cumulative | TopK | Transpose | Concat, operands: Sequence[Node]
+) -> Node | None:
+    """reduce(x), cumsum(x), top_k(x), transpose(x) and concat(x, y) = kernels that run at the speed of memory"""
     x, kernel = operands[0], PlainKernel(op)
     few = _FEW_TRANSPOSED if isinstance(op, Transpose) else _FEW_ELEMENTS
-    if all(at_most(product(each.shape), few) for each in (root, x)) or not kernel.runs(x.tensor):
+    if all(at_most(product(each.shape), few) for each in (root, x)):
+        return None
+    if isinstance(op, Reduce) and len(op.axes) > 1 and not kernel.runs(x.tensor):
+        # The kernel takes adjacent axes. What it leaves of the tensor is small.
+        last = max(axis for axis in op.axes if axis - 1 not in op.axes)
+        inner, outer = (replace(op, axes=tuple(a for a in op.axes if (a >= last) == late)) for late in (True, False))
+        kernel = PlainKernel(inner)
+        return build.apply(outer, Node(kernel, [x])) if kernel.runs(x.tensor) else None
+    if not kernel.runs(x.tensor):
+        return None
+    if isinstance(op, TopK) and (op.count == 1 or at_most(x.shape[op.axis], _SHORT_ROW)):
         return None
     if isinstance(op, Transpose) and (moves_only_units(op.perm, x.shape) or compact_weight(x) is not None):
         return None

@@ -14,9 +14,11 @@ void run(std::string_view kernel, Call& call) {
       {"concat", concat},
       {"conv", conv},
       {"copy", copy},
+      {"cumsum", cumsum},
       {"depthwise", depthwise},
       {"gather", gather},
       {"group_norm", group_norm},
+      {"log_softmax", log_softmax},
       {"pool", pool},
       {"quantize", quantize},
       {"quantized_sum", quantized_sum},
@@ -25,6 +27,7 @@ void run(std::string_view kernel, Call& call) {
       {"rotary", rotary},
       {"row_norm", row_norm},
       {"softmax", softmax},
+      {"top_k", top_k},
       {"winograd", winograd},
   };
   const auto* found =

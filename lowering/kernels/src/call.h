@@ -17,7 +17,16 @@ enum class Float16 : uint16_t;
 enum class BFloat16 : uint16_t;
 
 // The values are XLA's.
-enum class DType { kBool = 1, kInt8 = 2, kInt32 = 4, kUint8 = 6, kFloat16 = 10, kFloat32 = 11, kBFloat16 = 16 };
+enum class DType {
+  kBool = 1,
+  kInt8 = 2,
+  kInt32 = 4,
+  kInt64 = 5,
+  kUint8 = 6,
+  kFloat16 = 10,
+  kFloat32 = 11,
+  kBFloat16 = 16
+};
 
 struct Buffer {
   DType dtype;
@@ -117,9 +126,11 @@ void byte_conv(Call& call);
 void concat(Call& call);
 void conv(Call& call);
 void copy(Call& call);
+void cumsum(Call& call);
 void depthwise(Call& call);
 void gather(Call& call);
 void group_norm(Call& call);
+void log_softmax(Call& call);
 void pool(Call& call);
 void quantize(Call& call);
 void quantized_sum(Call& call);
@@ -128,6 +139,7 @@ void reduce(Call& call);
 void rotary(Call& call);
 void row_norm(Call& call);
 void softmax(Call& call);
+void top_k(Call& call);
 void winograd(Call& call);
 
 }  // namespace eaves

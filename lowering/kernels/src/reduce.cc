@@ -152,6 +152,21 @@ EAVES_INLINE void write_rows(const Sink& sink, Index begin, Index end, Index col
   }
 }
 
+// Calls `body(row, columns, largest, result_row)` for each row of the call's matrix.
+template <class Body>
+void each_row_and_peak(Call& call, Body body) {
+  const Index rows = call.size(1), columns = call.size(1);
+  const float* input = call.input(product({rows, columns}));
+  float* result = call.output(rows * columns);
+  call.threads().in_runs(rows, 2 * columns, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; row++) {
+      const float* x = input + row * columns;
+      const Vec top = along_row(columns, Max{}, [&](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes); });
+      body(x, columns, top, result + row * columns);
+    }
+  });
+}
+
 // Calls `body(number, pixels, each_pixel)` for each window. The last two cover the taps that lie in the image.
 template <class T, class Body>
 void each_window(const Threads& threads, const Windows& windows, const T* image, Body body) {
@@ -230,21 +245,28 @@ void pool(Call& call) {
 }
 
 void softmax(Call& call) {
-  const Index rows = call.size(1), columns = call.size(1);
-  const float* input = call.input(product({rows, columns}));
-  float* result = call.output(rows * columns);
-  call.threads().in_runs(rows, 2 * columns, [&](Index begin, Index end) {
-    for (Index row = begin; row < end; row++) {
-      const float* x = input + row * columns;
-      float* y = result + row * columns;
-      const Vec top = along_row(columns, Max{}, [&](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes); });
-      const Vec factor = 1.F / along_row(columns, Sum{}, [&](Index i, auto lanes) EAVES_LAMBDA {
-                           const Vec raised = exp2((load(x + i, lanes) - top) * kLog2E);
-                           store(y + i, raised, lanes);
-                           return raised;
-                         });
-      each_vector(columns, [&](Index i, auto lanes) EAVES_LAMBDA { store(y + i, load(y + i, lanes) * factor, lanes); });
-    }
+  each_row_and_peak(call, [](const float* x, Index columns, Vec top, float* y) EAVES_LAMBDA {
+    const Vec factor = 1.F / along_row(columns, Sum{}, [&](Index i, auto lanes) EAVES_LAMBDA {
+                         const Vec raised = exp2((load(x + i, lanes) - top) * kLog2E);
+                         store(y + i, raised, lanes);
+                         return raised;
+                       });
+    each_vector(columns, [&](Index i, auto lanes) EAVES_LAMBDA { store(y + i, load(y + i, lanes) * factor, lanes); });
+  });
+}
+
+// As in its expansion, the 1 that a largest element gives is kept out of the sum.
+void log_softmax(Call& call) {
+  each_row_and_peak(call, [](const float* x, Index columns, Vec top, float* y) EAVES_LAMBDA {
+    const auto shifted = [&](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes) - top; };
+    Vec peaks{};
+    const Vec others = along_row(columns, Sum{}, [&](Index i, auto lanes) EAVES_LAMBDA {
+      const Vec below = shifted(i, lanes);
+      peaks += padded(below == 0 ? splat(1) : Vec{}, lanes, 0);
+      return below == 0 ? Vec{} : exp2(below * kLog2E);
+    });
+    const float total = std::log1p(others[0] + (sum_across(peaks)[0] - 1));
+    each_vector(columns, [&](Index i, auto lanes) EAVES_LAMBDA { store(y + i, shifted(i, lanes) - total, lanes); });
   });
 }
 

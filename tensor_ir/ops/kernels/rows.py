@@ -6,12 +6,12 @@ from tensor_ir import build
 from tensor_ir.dims import is_static, product
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
+from tensor_ir.ops.composite import LayerNorm, LogSoftmax, RmsNorm, Softmax
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import BYTES
 from tensor_ir.ops.kernels.matmul import MAX_SWEEPS
 from tensor_ir.ops.movement import Concat, Transpose
-from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep
 from tensor_ir.types import FLOAT32, TensorType, Type
 
@@ -53,7 +53,7 @@ class GroupNormKernel(KernelWithEpilogue, kind="group_norm_kernel"):
 class PlainKernel(Kernel, kind="plain_kernel"):
     """An op as it is, where `runs` says that a kernel can stand in for XLA's."""
 
-    op: Concat | Pool | Reduce | Softmax | Transpose
+    op: Concat | Cumulative | LogSoftmax | Pool | Reduce | Softmax | TopK | Transpose
 
     @property
     def name(self) -> str:
@@ -68,8 +68,12 @@ class PlainKernel(Kernel, kind="plain_kernel"):
             case Reduce(reducer, axes):
                 between = range(min(axes, default=0), max(axes, default=0))
                 fits = reducer != "prod" and bool(axes) and all(a in axes or x.shape[a] == 1 for a in between)
-            case Softmax(axes):
+            case Softmax(axes) | LogSoftmax(axes):
                 fits = axes == (x.rank - 1,)
+            case Cumulative(reducer):
+                fits = reducer == "sum"
+            case TopK(count=count):
+                fits = isinstance(count, int)
             case _:
                 fits = x.rank <= _MAX_TRANSPOSED_RANK
         return fits and x.dtype == FLOAT32

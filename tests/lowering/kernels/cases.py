@@ -12,7 +12,7 @@ from lowering.kernels.calls import kernel_call
 from tensor_ir import build
 from tensor_ir.evaluate import evaluate
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.composite import Softmax
+from tensor_ir.ops.composite import LogSoftmax, Softmax
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import ACTIVATIONS, JOINS, Epilogue
 from tensor_ir.ops.kernels.integer import (
@@ -36,7 +36,7 @@ from tensor_ir.ops.kernels.packing import PANEL, WEIGHT_TYPES, panels
 from tensor_ir.ops.kernels.recurrent import CELLS, RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.movement import Concat, Transpose
-from tensor_ir.ops.reduction import Reduce
+from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep
 from tensor_ir.types import TensorType
 
@@ -381,10 +381,31 @@ def group_norm(c):
     return c.finished(GroupNormKernel(groups, c.pick(1e-5, 0.1)), c.data(c.between(1, 2), *pixels, groups * width))
 
 
-def softmax(c):
+def softmax(c, kind=Softmax):
     x = c.data(*c.pick((), (3,), (2, 9)), c.width(c.pick(0, 9, 600)), scale=c.pick(1, 40))
     c.values[x][..., c.pick(0, 2) :: c.pick(1, 3, 3, 10**6)] = -np.inf
-    return Node(PlainKernel(Softmax((x.rank - 1,))), [x])
+    return Node(PlainKernel(kind((x.rank - 1,))), [x])
+
+
+def log_softmax(c):
+    return softmax(c, LogSoftmax)
+
+
+def cumsum(c):
+    outer, inner = c.pick((), (3,), (2, 2)), c.pick((), (c.width(),), (3, c.width(20)))
+    return Node(PlainKernel(Cumulative("sum", len(outer))), [c.data(*outer, c.pick(1, 2, 70), *inner)])
+
+
+def top_k(c):
+    outer, length, c.tolerance = c.pick((), (3,), (2, 9)), c.pick(1, c.width(), c.width(200)), 0
+    x = c.data(*outer, length, *c.pick((), (), (3,)))
+    values = c.values[x]
+    if c.chance():
+        values[...] = c.pick(np.round, np.sign, np.sort)(values)
+    if c.chance(0.3):
+        values[c.rng.random(values.shape) < c.pick(0.1, 0.9)] = c.pick(np.nan, -np.nan, np.inf, -np.inf)
+    count = min(length, c.pick(1, 5, c.between(1, length), length))
+    return Node(PlainKernel(TopK(len(outer), count, descending=c.seed % 2 == 0)), [x])
 
 
 def pool(c):
@@ -424,7 +445,7 @@ _MAKERS = (
     *(matmul, plain_matmul, conv, winograd, depthwise, bottleneck, gather),
     *(byte_conv, scaled_byte_conv, requantizing_conv, byte_pool, quantize, quantized_sum),
     *(attention, attention_of_views, grouped_attention, rotary, recurrent),
-    *(norm, group_norm, softmax, pool, reduce, transpose, concat),
+    *(norm, group_norm, softmax, log_softmax, pool, reduce, cumsum, top_k, transpose, concat),
 )
 FAMILIES = {maker.__name__: maker for maker in _MAKERS}
 

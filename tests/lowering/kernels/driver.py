@@ -15,7 +15,7 @@ from lowering.kernels import build
 from lowering.kernels.library import cpu_features
 from tests.programs import need
 
-XLA_TYPES = {"bool": 1, "int8": 2, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}
+XLA_TYPES = {"bool": 1, "int8": 2, "int32": 4, "int64": 5, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}
 UNWRITTEN = 0x7B
 """Each byte of a result before the call."""
 

@@ -8,7 +8,7 @@ from eaves.frontends.onnx.types import dtype_of
 from tensor_ir import build
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
-from tensor_ir.ops.composite import LayerNorm, RmsNorm, Softmax
+from tensor_ir.ops.composite import LayerNorm, LogSoftmax, RmsNorm, Softmax
 from tensor_ir.ops.window import Pool, Sweep
 
 
@@ -21,17 +21,7 @@ def _softmax_axes(call: Call) -> tuple[int, ...]:
 
 
 converts("Softmax")(lambda call: build.apply(Softmax(_softmax_axes(call)), call[0]))
-
-
-@converts("LogSoftmax")
-def _log_softmax(call: Call) -> Node:
-    x, axes = widen(call[0]), _softmax_axes(call)
-    shifted = build.sub(x, build.reduce("max", x, axes))
-    # The sum is taken less the 1 that the largest element gives, which would round away the smallest shares.
-    peaks = build.convert(build.call("eq", shifted, 0), x.dtype)
-    others = build.reduce("sum", build.sub(build.call("exp", shifted), peaks), axes)
-    excess = build.add(others, build.sub(build.reduce("sum", peaks, axes), 1))
-    return build.convert(build.sub(shifted, build.call("log1p", excess)), call[0].dtype)
+converts("LogSoftmax")(lambda call: build.apply(LogSoftmax(_softmax_axes(call)), call[0]))
 
 
 def _moments(x: Node, axes: list[int]) -> tuple[Node, Node]:
