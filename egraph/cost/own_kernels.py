@@ -131,13 +131,11 @@ class OwnKernels:
                 seconds = taps * rounded_up(_width(x), PANEL) / figures.reduced_per_second + 1 / figures.rows_per_second
                 return _Work(_rows(result) * seconds)
             case PlainKernel(op=Reduce(axes=axes)):
-                inner = math.prod(static(x.shape[axes[-1] + 1 :]))
-                if inner == 1:
+                if all(dim == 1 for dim in x.shape[axes[-1] + 1 :]):
                     return _Work(x.size / figures.reduced_per_second + result.size / figures.rows_per_second)
-                return _Work(x.size / max(inner, 1) * rounded_up(inner, PANEL) / figures.reduced_per_second)
+                return _Work(self._down_columns(x, axes[-1]))
             case PlainKernel(op=Cumulative(axis=axis)):
-                inner = math.prod(static(x.shape[axis + 1 :]))
-                return _Work(x.size / max(inner, 1) * rounded_up(inner, PANEL) / figures.reduced_per_second)
+                return _Work(self._down_columns(x, axis))
             case PlainKernel(op=TopK()):
                 return _Work(x.size / figures.reduced_per_second)  # Most elements take one comparison.
             case PlainKernel(op=Transpose(perm)):
@@ -149,6 +147,11 @@ class OwnKernels:
             case PlainKernel():
                 return _Work(sum(_rows(each) for each in operands) / figures.taps_per_second)
         return _Work(0)
+
+    def _down_columns(self, x: TensorType, axis: int) -> float:
+        """Combining along an axis, with the elements after it side by side in whole vectors."""
+        inner = math.prod(static(x.shape[axis + 1 :]))
+        return x.size / max(inner, 1) * rounded_up(inner, PANEL) / self._figures.reduced_per_second
 
     def _depthwise(self, sweeps: tuple[Sweep, ...], result: TensorType) -> float:
         figures, (*outer, length, channels) = self._figures, static(result.shape)

@@ -96,6 +96,14 @@ def pool_kernel(op: Pool, x: Node) -> Node | None:
     return with_channels_last(x, layout, lambda image: Node(kernel, [image])) if kernel.runs(x.tensor) else None
 
 
+def _last_axes_first(op: Reduce, x: Node) -> Node | None:
+    """The kernel takes only adjacent axes. It reduces the last run of them, which leaves little for the others."""
+    start = max(axis for axis in op.axes if axis - 1 not in op.axes)
+    kernel = PlainKernel(replace(op, axes=tuple(axis for axis in op.axes if axis >= start)))
+    rest = replace(op, axes=tuple(axis for axis in op.axes if axis < start))
+    return build.apply(rest, Node(kernel, [x])) if kernel.runs(x.tensor) else None
+
+
 @FAMILY.rule(
     "(reduce|cumulative|top_k|transpose|concat:op *operands)",
     exact=False,
@@ -110,14 +118,8 @@ def memory_kernel(
     few = _FEW_TRANSPOSED if isinstance(op, Transpose) else _FEW_ELEMENTS
     if all(at_most(product(each.shape), few) for each in (root, x)):
         return None
-    if isinstance(op, Reduce) and len(op.axes) > 1 and not kernel.runs(x.tensor):
-        # The kernel takes adjacent axes. What it leaves of the tensor is small.
-        last = max(axis for axis in op.axes if axis - 1 not in op.axes)
-        inner, outer = (replace(op, axes=tuple(a for a in op.axes if (a >= last) == late)) for late in (True, False))
-        kernel = PlainKernel(inner)
-        return build.apply(outer, Node(kernel, [x])) if kernel.runs(x.tensor) else None
     if not kernel.runs(x.tensor):
-        return None
+        return _last_axes_first(op, x) if isinstance(op, Reduce) and op.axes else None
     if isinstance(op, TopK) and (op.count == 1 or at_most(x.shape[op.axis], _SHORT_ROW)):
         return None
     if isinstance(op, Transpose) and (moves_only_units(op.perm, x.shape) or compact_weight(x) is not None):
