@@ -1,6 +1,6 @@
 """Check a range of random graphs on both targets against ONNX Runtime.
 
-Usage, from the repository's root: python -m benchmarks.fuzz FIRST STOP [--thorough] [--save FOLDER]
+Usage, from the repository's root: python -m benchmarks.fuzz FIRST STOP [--padded] [--thorough] [--save FOLDER]
 """
 
 import argparse
@@ -15,7 +15,7 @@ import eaves
 import egraph.core.saturate
 import egraph.extract.choose
 from egraph.extract import extract
-from tests.fuzz.check import check_seeds
+from tests.fuzz.check import check_padded, check_seeds
 from tests.fuzz.graphs import PACK, random_case
 
 SECONDS_PER_PACK = 1200
@@ -26,6 +26,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="one past the last seed")
+    parser.add_argument("--padded", action="store_true", help="run graphs with symbolic dims in a padded bucket")
     parser.add_argument("--thorough", action="store_true", help="search and compile with full effort")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write each failing model here")
     arguments = parser.parse_args()
@@ -39,7 +40,7 @@ def main() -> int:
     checked, failed, unused = 0, set(), {rule.name for rule in eaves.rules()}
     for start in seeds[::PACK]:
         faulthandler.dump_traceback_later(SECONDS_PER_PACK, exit=True)
-        findings = check_seeds(range(start, min(start + PACK, seeds.stop)))
+        findings = (check_padded if arguments.padded else check_seeds)(range(start, min(start + PACK, seeds.stop)))
         checked += len(findings.checked)
         unused -= findings.rules
         for seed, fault in findings.faults:
@@ -47,9 +48,10 @@ def main() -> int:
             print(f"seed {seed}: {fault!r}", flush=True)
             if arguments.save:
                 arguments.save.mkdir(parents=True, exist_ok=True)
-                onnx.save(random_case(seed).model, arguments.save / f"{seed}.onnx")
+                onnx.save(random_case(seed, arguments.padded).model, arguments.save / f"{seed}.onnx")
     print(f"Rules in no result: {', '.join(sorted(unused)) or 'none'}")
     print(f"{time.process_time():.0f} s of CPU. A graph is skipped if ONNX Runtime cannot run it.")
+    print("So is one without a symbolic dim.\n" * arguments.padded, end="")
     print(f"{checked - len(failed)} passed, {len(failed)} failed, {len(seeds) - checked} skipped")
     return 1 if failed else 0
 

@@ -87,6 +87,7 @@ def bind_graph(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
 def sizes_from_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The size of each symbol that these inputs' shapes reveal."""
     sizes: dict[str, int] = {}
+    derived = []
     for name, type_ in graph.input_types.items():
         if name not in shapes or not isinstance(type_, TensorType):
             continue
@@ -99,8 +100,11 @@ def sizes_from_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict
                     raise InvalidInputError(
                         f"input {name!r} makes dim {label!r} {size}, but it is {sizes[label]} elsewhere"
                     )
-            elif isinstance(dim, int) and dim != size:
-                raise InvalidInputError(f"input {name!r} must be {type_}, but has shape {list(shape)}")
+            elif dim != size:
+                derived.append((name, type_, dim, size))
+    for name, type_, dim, size in derived:
+        if isinstance(known := substitute(dim, sizes), int) and known != size:
+            raise InvalidInputError(f"input {name!r} must be {type_}, but has shape {list(shapes[name])}")
     return sizes
 
 

@@ -152,27 +152,30 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     return _atom("floordiv", a, b)
 
 
-def _atom_bounds(atom: Atom) -> tuple[float, float]:
+def _atom_bounds(atom: Atom, ranges: Mapping[str, tuple[int, int]]) -> tuple[float, float]:
     if not atom.arguments:
-        return 0, math.inf
-    (low_a, high_a), (low_b, high_b) = map(bounds, atom.arguments)
+        return ranges.get(atom.name, (0, math.inf))
+    (low_a, high_a), (low_b, high_b) = (bounds(argument, ranges) for argument in atom.arguments)
     if atom.name == "min":
         return min(low_a, low_b), min(high_a, high_b)
     if atom.name == "max":
         return max(low_a, low_b), max(high_a, high_b)
     if atom.name == "broadcast":
-        return 0, math.inf
+        return 0, max(high_a, high_b)
+    if low_b > 0 and math.isfinite(low_a + high_a + high_b):
+        corners = [a // b for a in (low_a, high_a) for b in (low_b, high_b)]
+        return min(corners), max(corners)
     return (0, high_a) if low_a >= 0 and low_b >= 0 else (-math.inf, math.inf)
 
 
-def bounds(dim: Dim) -> tuple[float, float]:
-    """Limits that hold for every value of the symbols. They need not be tight."""
+def bounds(dim: Dim, ranges: Mapping[str, tuple[int, int]] = {}) -> tuple[float, float]:
+    """Limits that hold for every value of the symbols, within any `ranges`. They need not be tight."""
     low: float = 0
     high: float = 0
     for atoms, coefficient in _terms(dim):
         ends: list[float] = [coefficient]
         for atom in atoms:
-            corners = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom)]
+            corners = [a * b if a and b else 0 for a in ends for b in _atom_bounds(atom, ranges)]
             ends = [min(corners), max(corners)]
         low, high = low + ends[0], high + ends[-1]
     return low, high

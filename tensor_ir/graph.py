@@ -61,6 +61,14 @@ class Graph:
     def input_types(self) -> dict[str, Type]:
         return {node.op.label: node.type for node in self.inputs if isinstance(node.op, Parameter)}
 
+    @cached_property
+    def named_inputs(self) -> dict[str, Node]:
+        return dict(zip(self.input_types, self.inputs, strict=True))
+
+    @cached_property
+    def named_outputs(self) -> dict[str, Node]:
+        return dict(zip(self.output_names, self.outputs, strict=True))
+
     @property
     def regions(self) -> list[Graph]:
         """The regions of this graph's own nodes, once for each use."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from lowering.kernels.partial import PartialKernel
 from lowering.kernels.views import View, common_stack, joined, view_of
 from tensor_ir.dims import static
 from tensor_ir.graph import Node
@@ -40,6 +41,8 @@ class KernelCall:
     operands: Sequence[Node]
     sizes: list[int]
     numbers: list[float] = field(default_factory=list)
+    partial: bool = False
+    """Whether its last operand holds sizes, for which `sizes` has the complements of their positions."""
 
     def add_epilogue(self, epilogue: Epilogue) -> None:
         activation = list(ACTIVATIONS).index(epilogue.activation)
@@ -51,6 +54,8 @@ def kernel_call(node: Node) -> KernelCall | None:
     """For a kernel's node with no symbols. None where its expansion must run instead, as for empty tensors."""
     if any(0 in each.shape for each in (node, *node.inputs)):
         return None
+    if isinstance(node.op, PartialKernel):
+        return _partial(node.op, node)
     try:
         call = _call(node)
     except OverflowError:
@@ -58,6 +63,26 @@ def kernel_call(node: Node) -> KernelCall | None:
     if call and isinstance(node.op, KernelWithEpilogue):
         call.add_epilogue(node.op.epilogue)
     return call
+
+
+def _partial(op: PartialKernel, node: Node) -> KernelCall | None:
+    *operands, limits = node.inputs
+    if (call := kernel_call(Node(op.inner, operands))) is None:
+        return None
+    sizes = call.sizes
+    if isinstance(op.inner, AttentionKernel | RotaryKernel):
+        place = 1
+        *stacked, _, _ = static(operands[0].shape)
+        for axis, dim in enumerate(stacked):
+            count = next(count for count in itertools.count() if math.prod(sizes[place : place + count]) == dim)
+            sizes[place : place + count] = [~axis] if count == 1 else sizes[place : place + count]
+            place += count
+        matrix = range(len(stacked), limits.tensor.size)
+        sizes[place : place + len(matrix)] = [~axis for axis in matrix]
+    else:
+        sizes[call.kernel in ("pool", "recurrent")] = ~0
+        sizes[:0] = [~1, op.period] if call.kernel in ("conv", "byte_conv", "row_norm") else []
+    return KernelCall(call.kernel, [*call.operands, limits], sizes, call.numbers, partial=True)
 
 
 def _call(node: Node) -> KernelCall | None:
@@ -187,7 +212,7 @@ def _attention(op: AttentionKernel, node: Node) -> KernelCall | None:
 
 def _rotary(op: RotaryKernel, node: Node) -> KernelCall | None:
     shape = static(node.shape)
-    if (found := _matrices(node.inputs, [shape] * 3)) is None:
+    if (found := _matrices(node.inputs, [shape] * 3, View.whole(node))) is None:
         return None
     buffers, stack, places = found
     return KernelCall("rotary", buffers, [*stack, shape[-2], shape[-1] // 2, op.negates, *itertools.chain(*places)])

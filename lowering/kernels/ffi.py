@@ -12,7 +12,7 @@ from lowering.kernels.library import Library, find_library
 from tensor_ir.dims import static
 from tensor_ir.types import TensorType
 
-_TARGET = "eaves_kernel_1"
+_TARGET = "eaves_kernel_2"
 """Stored executables name it. Raise its number when a kernel reads its arguments differently."""
 
 
@@ -38,4 +38,5 @@ def call_kernel(call: KernelCall, operands: Sequence[Any], result: TensorType, t
         sizes=np.array(call.sizes, np.int64),
         numbers=np.array([*call.numbers, 0], np.float32),  # An empty array has no type in XLA.
         threads=np.int64(threads or 0),
+        partial=call.partial,
     )

@@ -56,10 +56,23 @@ class _Owner:
         }
 
 
-def take_from_device(result: jax.Array) -> Array:
-    """A result as an ordinary, writable array, with no copy if it is large. The caller must drop `result`.
+def corner(x: Any, shape: tuple[int, ...]) -> Array:
+    """A view of the true elements of a padded array."""
+    return np.asarray(x)[(*map(slice, shape), ...)]
+
+
+def padded_to(x: Any, shape: tuple[int, ...], room: tuple[int, ...]) -> Array:
+    padded = np.zeros(room, x.dtype)
+    corner(padded, shape)[...] = corner(x, shape)
+    return padded
+
+
+def take_from_device(result: jax.Array, shape: tuple[int, ...] | None = None) -> Array:
+    """A result as an ordinary, writable array, with no copy if it is large and not padded. The caller must drop it.
 
     XLA gives each result of each run a buffer of its own, so writing to it changes nothing else.
     """
+    if shape is not None and shape != result.shape:
+        return corner(result, shape).copy()
     view = np.asarray(result)
     return view.copy() if view.nbytes <= _QUICKER_TO_COPY else np.asarray(_Owner(view)).view(view.dtype)

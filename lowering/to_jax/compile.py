@@ -13,11 +13,13 @@ from jax.stages import Compiled, Lowered
 from lowering.devices import ON_CPU, CompileSettings, Platform, attached_kind, device
 from lowering.jax_internals import traceback_in_locations_limit, use_simplified_jaxpr_constants
 from lowering.kernels.ffi import kernels_are_loaded
+from lowering.kernels.partial import PartialKernel
 from lowering.to_jax.device_trace import DeviceTracer
 from lowering.to_jax.trace import Tracer, argument_weights, draws_random, tracing_modes
 from tensor_ir.dims import evaluate_dim, is_static
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.attention import Attention
+from tensor_ir.ops.indexing import DynamicUpdateSlice
 from tensor_ir.ops.kernels.epilogue import Kernel
 from tensor_ir.ops.movement import Reshape
 from tensor_ir.types import TensorType
@@ -131,8 +133,9 @@ def _loops_are_minor(graph: Graph) -> bool:
         if node.inputs and not isinstance(node.op, Reshape):
             types = [x.type for x in (node, *node.inputs)]
             if all(isinstance(x, TensorType) and is_static(x.shape) for x in types):
-                work = node.tensor.nbytes + node.op.flops(node.tensor, *(x.tensor for x in node.inputs))
-                (kernels if isinstance(node.op, Kernel) else loops).append(work)
+                written = node.inputs[1] if isinstance(node.op, DynamicUpdateSlice) else node
+                work = written.tensor.nbytes + node.op.flops(node.tensor, *(x.tensor for x in node.inputs))
+                (kernels if isinstance(node.op, Kernel | PartialKernel) else loops).append(work)
     minor = max(loops, default=0) < _SHORT_LOOP and _KERNELS_OVER_LOOPS * sum(loops) < sum(kernels)
     return minor and kernels_are_loaded()
 

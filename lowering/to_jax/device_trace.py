@@ -11,6 +11,7 @@ from lowering.devices import ON_CPU, CompileSettings
 from lowering.jax_internals import dot_product_attention
 from lowering.kernels.calls import kernel_call
 from lowering.kernels.ffi import call_kernel
+from lowering.kernels.partial import PartialKernel
 from lowering.to_jax.numerics import protected, with_wide_chains
 from lowering.to_jax.trace import Tracer
 from tensor_ir.graph import Graph, Node
@@ -53,7 +54,7 @@ class DeviceTracer(Tracer):
         return protected(node, operands, self.settings)
 
     def _by_kernel(self, node: Node, values: Mapping[Node, Any]) -> Any:
-        call = kernel_call(node) if self.kernels and isinstance(node.op, Kernel) else None
+        call = kernel_call(node) if self.kernels and isinstance(node.op, Kernel | PartialKernel) else None
         return call and call_kernel(call, [values[x] for x in call.operands], node.tensor, self.settings.threads)
 
     def _lower(self, node: Node, operands: list[Any]) -> Any:

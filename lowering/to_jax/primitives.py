@@ -20,7 +20,7 @@ from tensor_ir.ops.dot import Dot
 from tensor_ir.ops.elementwise import Bitcast, Elementwise
 from tensor_ir.ops.foreign import Foreign
 from tensor_ir.ops.fourier import Fourier
-from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
+from tensor_ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, GatherElements, GatherNd, Scatter
 from tensor_ir.ops.leaves import DimValues, Iota
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tensor_ir.ops.reduction import ArgReduce, ArgSort, Cumulative, Reduce, TopK, neutral_element
@@ -178,6 +178,11 @@ def _scatter(op: Scatter, x: jax.Array, indices: jax.Array, updates: jax.Array) 
 @lowers(DynamicSlice)
 def _dynamic_slice(op: DynamicSlice, x: jax.Array, starts: jax.Array) -> jax.Array:
     return lax.dynamic_slice(x, _columns(starts), op.sizes)
+
+
+@lowers(DynamicUpdateSlice)
+def _dynamic_update_slice(op: DynamicUpdateSlice, x: jax.Array, block: jax.Array, start: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(x, block, start, op.axis, allow_negative_indices=False)
 
 
 @lowers(Reduce)

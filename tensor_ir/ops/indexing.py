@@ -149,3 +149,21 @@ class DynamicSlice(_Lookup, kind="dynamic_slice"):
         spans = zip(starts, x.shape, static(self.sizes), strict=True)
         corners = [(min(int(_clamped(start, dim)), dim - size), size) for start, dim, size in spans]
         return x[tuple(slice(corner, corner + size) for corner, size in corners)]
+
+
+@dataclass(frozen=True)
+class DynamicUpdateSlice(Op, kind=None):
+    """The second operand written into the first, from the place on `axis` that the third gives. It must fit there.
+
+    Only padding makes one, after the search, so no bundle holds one.
+    """
+
+    kind = "dynamic_update_slice"
+    arity = 3
+    axis: int
+
+    def infer(self, x: TensorType, block: TensorType, start: TensorType) -> Type:
+        return x
+
+    def bytes_read(self, result: TensorType, *operands: TensorType) -> int:
+        return operands[1].nbytes

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -20,6 +21,10 @@ from eaves.pipeline import Job
 from eaves.verify.compare import Comparison
 from eaves.verify.precision import decided_outputs
 from eaves.verify.saturating import beyond_rounding, saturating_inputs
+from lowering.runtime.buffers import corner
+from lowering.runtime.program import Program
+from tensor_ir.sizes.ranges import Span
+from tensor_ir.sizes.serving import Bucket, Serving
 from tests.fuzz.draft import FLOAT16, FLOAT32, FLOAT64
 from tests.fuzz.graphs import PACK, Case, random_case
 
@@ -107,12 +112,52 @@ def _shapes(model):
     return {name: [dim.dim_param or dim.dim_value for dim in dims] for name, dims in declared.items()}
 
 
+def check_padded(seeds):
+    """Of these seeds, the graphs with symbolic dims, each in one bucket whose padding holds NaNs and large integers."""
+    findings = Findings()
+    for pack, together in groupby(seeds, lambda seed: seed // PACK):
+        cases = (case for seed in together if _symbols((case := random_case(seed, always_symbolic=True)).model))
+        references = [each for case in cases if (each := reference(case)).runs]
+        findings.checked += [each.case.seed for each in references]
+        if references:
+            with patch("lowering.runtime.runner.padded_to", poisoned):
+                _check(references, "padded", pack if pack % 2 else None, findings)
+    return findings
+
+
+def poisoned(x, shape, room):
+    padded = np.full(room, np.nan if x.dtype.kind in "fV" else 101).astype(x.dtype)
+    corner(padded, shape)[...] = corner(x, shape)
+    return padded
+
+
+def _symbols(model):
+    return sorted({dim for shape in _shapes(model).values() for dim in shape if isinstance(dim, str)})
+
+
+def _in_one_bucket(model, graph):
+    """A run that is not padded is a fault too."""
+    box = {name: Span(0, random.Random(name).choice((7, 8, 9, 12))) for name in _symbols(model)}
+    program = Program(graph, serving=Serving(buckets=(Bucket(box, graph),)))
+
+    def run(inputs):
+        outputs = program(inputs)
+        assert [bool(each.variant.symbols) for each in program.executables] == [True], "it was not padded"
+        return outputs
+
+    return run
+
+
 def optimized(model, target, price_seed):
     """A function that runs the result, and the rules that built it."""
-    job = Job(model, Options(target=target, input_shapes=_shapes(model) if target == "cpu" else {}, verify=False))
+    options = {"target": "onnx"} if target == "onnx" else {"input_shapes": _shapes(model)}
+    job = Job(model, Options(**options, verify=False))
     if price_seed is not None:
         job.costs = RandomCosts(job.costs, price_seed)
-    artifact = job.build(job.search(job.rules))
+    outcome = job.search(job.rules)
+    if target == "padded":
+        return _in_one_bucket(model, outcome.graph), outcome.rules
+    artifact = job.build(outcome)
     if target == "cpu":
         return artifact.program, artifact.outcome.rules
     written = onnx_ir.to_proto(artifact.model)

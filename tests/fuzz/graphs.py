@@ -28,9 +28,9 @@ class Case:
     is_delicate: bool
 
 
-def random_case(seed):
+def random_case(seed, always_symbolic=False):
     rng, shared = random.Random(f"case {seed}"), random.Random(f"pack {seed // PACK}")
-    opset, symbolic = shared.choice(OPSETS), shared.random() < 0.3
+    opset, symbolic = shared.choice(OPSETS), shared.random() < 0.3 or always_symbolic
     dtype = rng.choices([FLOAT32, FLOAT64, FLOAT16], [14, 1, 1])[0] if opset >= 13 else FLOAT32
     d = Draft(seed, opset, dtype, symbolic)
     # A few families a graph, so that ops which one rule relates often meet.

@@ -75,8 +75,16 @@ class Call {
   Call(Queue<int64_t> sizes, Queue<float> numbers, Queue<Buffer> inputs, Buffer output, Threads threads)
       : sizes_(sizes), numbers_(numbers), inputs_(inputs), output_(output), threads_(threads) {}
 
+  // Makes it a call on a part of padded buffers. A size of -1 then stands for the first of these, and so on.
+  void limit_to(const Buffer& limits) {
+    require(limits.dtype == DType::kInt64, "the limits must be integers");
+    limits_ = limits;
+  }
+  [[nodiscard]] bool is_partial() const { return limits_.count > 0; }
+
   Index size(Index low = 0, Index high = kMaxSize) {
-    const Index value = sizes_.pop();
+    Index value = sizes_.pop();
+    if (value < 0 && ~value < limits_.count) value = static_cast<const int64_t*>(limits_.data)[~value];
     require(low <= value && value <= high, "a size is out of range");
     return value;
   }
@@ -103,16 +111,16 @@ class Call {
 
  private:
   template <class T>
-  static T* checked(const Buffer& buffer, Index count, DType dtype) {
+  [[nodiscard]] T* checked(const Buffer& buffer, Index count, DType dtype) const {
     require(buffer.dtype == dtype, "a buffer has the wrong type");
-    require(buffer.count == count, "a buffer has the wrong size");
+    require(is_partial() ? buffer.count >= count : buffer.count == count, "a buffer has the wrong size");
     return static_cast<T*>(buffer.data);
   }
 
   Queue<int64_t> sizes_;
   Queue<float> numbers_;
   Queue<Buffer> inputs_;
-  Buffer output_;
+  Buffer output_, limits_{};
   Threads threads_;
 };
 

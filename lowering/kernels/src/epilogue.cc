@@ -74,9 +74,10 @@ Sink Sink::read(Call& call, Index rows, Index columns) {
   return sink;
 }
 
-Sink Sink::result(Call& call, Index rows, Index columns) {
-  Sink sink = read(call, rows, columns);
-  sink.data = call.output(product({rows, columns}));
+Sink Sink::result(Call& call, Index rows, Index columns, Spacing spacing) {
+  Sink sink = read(call, spacing.extent(rows), columns);
+  sink.data = call.output(product({spacing.extent(rows), columns}));
+  if (rows > spacing.run) sink.spacing = spacing;
   return sink;
 }
 
@@ -87,7 +88,11 @@ void Sink::write(const float* from, Index from_stride, Index rows, Index columns
       write_activated<A::kGeluTanh>,  write_activated<A::kSilu>,    write_activated<A::kHardSwish>,
       write_activated<A::kLeakyRelu>, write_activated<A::kSigmoid>,
   };
-  kWriters[static_cast<int>(activation)](*this, from, from_stride, rows, columns);
+  const auto writer = kWriters[static_cast<int>(activation)];
+  if (spacing.gap == 0) return writer(*this, from, from_stride, rows, columns);
+  spacing.each_run(first_row, rows, [&](Index row, Index count) {
+    writer(at(row, 0), from + row * from_stride, from_stride, count, columns);
+  });
 }
 
 }  // namespace eaves

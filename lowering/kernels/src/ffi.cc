@@ -20,7 +20,7 @@ void schedule(void* pool, void (*function)()) {
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> result,
                   std::string_view kernel, ffi::Span<const int64_t> sizes, ffi::Span<const float> numbers,
-                  int64_t thread_limit) {
+                  int64_t thread_limit, bool partial) {
   try {
     std::vector<Buffer> inputs;
     inputs.reserve(operands.size());
@@ -33,6 +33,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Result
     const Threads threads(thread_limit > 0 ? std::min(thread_limit, available) : available, schedule, &pool);
     Call call({sizes.begin(), sizes.size()}, {numbers.begin(), numbers.size()}, {inputs.data(), inputs.size()},
               buffer_of(*result), threads);
+    if (partial && !inputs.empty()) call.limit_to(inputs.back());
     run(kernel, call);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
@@ -59,5 +60,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(eaves_kernel, eaves::handle,
                                   .Attr<std::string_view>("kernel")
                                   .Attr<xla::ffi::Span<const int64_t>>("sizes")
                                   .Attr<xla::ffi::Span<const float>>("numbers")
-                                  .Attr<int64_t>("threads"));
+                                  .Attr<int64_t>("threads")
+                                  .Attr<bool>("partial"));
 #pragma GCC visibility pop

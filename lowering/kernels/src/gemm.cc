@@ -194,7 +194,7 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
     } else {
       EAVES_UNROLL for (Index i = 0; i < kTileRows; i++) starts[i] = a.first + (row + std::min(i, rows - 1)) * a.stride;
     }
-    if (other != nullptr) prefetch_tile(other + row * sink->stride, sink->stride, rows, columns);
+    if (other != nullptr) prefetch_tile(sink->at(row, 0).other, sink->stride, rows, columns);
     float* const sums = c + (direct || target.keeps_rows ? row * tile.c_stride : 0);
     const Index most = most_strips(static_cast<int>(rows)), usual = usual_strips(static_cast<int>(rows));
     for (Index strip = 0; strip < strips; call++) {

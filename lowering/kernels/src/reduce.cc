@@ -272,22 +272,24 @@ void log_softmax(Call& call) {
 
 // The layer norm of each row or, if it is not centred, the RMS norm.
 void row_norm(Call& call) {
+  const Spacing spacing = Spacing::read(call);
   const Index rows = call.size(1), columns = call.size(1);
   const bool centred = call.flag();
   const float epsilon = call.number();
   const auto count = static_cast<float>(columns);
-  const float* input = call.input(product({rows, columns}));
-  const Sink sink = Sink::result(call, rows, columns);
+  const float* input = call.input(product({spacing.extent(rows), columns}));
+  const Sink sink = Sink::result(call, rows, columns, spacing);
   call.threads().in_runs(rows, columns, [&](Index begin, Index end) {
     write_rows(sink, begin, end, columns, [&](Index row) EAVES_LAMBDA {
-      const auto element = [x = input + row * columns](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes); };
+      const float* x = input + spacing.place(row) * columns;
+      const auto element = [x](Index i, auto lanes) EAVES_LAMBDA { return load(x + i, lanes); };
       // Summed from the first element, equal values have exactly their mean, and so a norm of 0.
-      const float first = input[row * columns];
+      const float first = x[0];
       const auto shifted = [&](Index i, auto lanes) EAVES_LAMBDA { return element(i, lanes) - first; };
       const Vec mean = splat(centred ? first + along_row(columns, Sum{}, shifted)[0] / count : 0);
       const Vec squares = along_row(columns, Sum{}, [&](Index i, auto lanes) EAVES_LAMBDA {
-        const Vec x = element(i, lanes) - mean;
-        return x * x;
+        const Vec centred = element(i, lanes) - mean;
+        return centred * centred;
       });
       const Vec factor = splat(1 / std::sqrt(squares[0] / count + epsilon));
       return [=](Index i, auto lanes) EAVES_LAMBDA { return (element(i, lanes) - mean) * factor; };

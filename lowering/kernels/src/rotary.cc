@@ -19,15 +19,17 @@ void rotary(Call& call) {
   };
   const Operand input = read_operand(), cosines = read_operand(), sines = read_operand();
   float* result = call.output(product({stack.count(), rows, 2 * half}));
+  const View written = View::of_result(call, stack, rows, 2 * half);
   call.threads().in_runs(stack.count() * rows, 2 * half, [&](Index begin, Index end) {
     for (Index number = begin; number < end;) {
       const Index matrix = number / rows, first = number % rows;
       const auto start = [&](const Operand& x) { return x.data + x.view.start(matrix); };
       const float *xs = start(input), *cs = start(cosines), *ss = start(sines);
+      float* ys = result + written.start(matrix);
       for (Index row = first; row < rows && number < end; row++, number++) {
         const float* x = xs + row * input.view.row_stride;
         const float *c = cs + row * cosines.view.row_stride, *s = ss + row * sines.view.row_stride;
-        float* y = result + number * 2 * half;
+        float* y = ys + row * written.row_stride;
         each_vector(half, [=](Index i, auto lanes) EAVES_LAMBDA {
           const Vec low = load(x + i, lanes), high = load(x + half + i, lanes);
           store(y + i, low * load(c + i, lanes) + sign * high * load(s + i, lanes), lanes);

@@ -46,10 +46,11 @@ class View {
     if (columns == 1) column_stride = 1;
   }
 
-  // Checks that it also holds each element of the result once, so that none is left as it was or written twice.
+  // Checks that it also holds each element of a whole result once, so that none is left as it was or written twice.
   static View of_result(Call& call, const Stack& stack, Index rows, Index columns) {
     const View view(call, stack, rows, columns, call.result());
     require(view.column_stride == 1, "the result's columns must be adjacent");
+    if (call.is_partial()) return view;
     std::array<std::pair<Index, Index>, Stack::kMaxRank + 1> axes{{{view.row_stride, rows}}};
     for (Index axis = 0; axis < stack.rank_; axis++) axes[axis + 1] = {view.strides_[axis], stack.dims_[axis]};
     std::sort(axes.begin(), axes.end());

@@ -1,10 +1,10 @@
 """Matmuls and channels-last convolutions on packed weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensor_ir import build
 from tensor_ir.dims import Dim, is_static, product
-from tensor_ir.graph import Node
+from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.conv_forms import ShiftedSum
 from tensor_ir.ops.dot import Dot
@@ -145,6 +145,15 @@ class BottleneckKernel(KernelWithEpilogue, kind="bottleneck_kernel"):
             count = 1 + stage.epilogue.arity
             x, operands = stage.expand(x, *operands[:count]), operands[count:]
         return x
+
+    def stagewise(self, *operands: TensorType) -> Graph:
+        """The same as a kernel for each stage."""
+        parameters = tuple(build.parameter(str(position), type_) for position, type_ in enumerate(operands))
+        (x, *rest), (*first, last) = parameters, self.stages
+        for stage in (*first, replace(last, epilogue=self.epilogue)):
+            count = 1 + stage.epilogue.arity
+            x, rest = Node(stage, [x, *rest[:count]]), rest[count:]
+        return Graph(parameters, (x,))
 
 
 @dataclass(frozen=True)

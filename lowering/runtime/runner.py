@@ -1,0 +1,201 @@
+"""A model's weights and executables, and one run of them. Programs and their sessions share it."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax.stages import Compiled
+
+from lowering.devices import CompileSettings
+from lowering.kernels.ffi import kernels_are_loaded
+from lowering.padding.values import CannotPadError
+from lowering.runtime.analysis import ExecutableStats
+from lowering.runtime.buckets import Buckets, Variant
+from lowering.runtime.buffers import padded_to, place_weights
+from lowering.to_jax.compile import RANDOM_SEED, Compiler, donated_positions
+from lowering.to_jax.trace import argument_weights, draws_random
+from tensor_ir.binding import as_input, bind, sizes_from_shapes
+from tensor_ir.dims import static
+from tensor_ir.errors import InvalidInputError, listed, unknown_name
+from tensor_ir.graph import Graph
+from tensor_ir.sizes.ranges import Span
+from tensor_ir.sizes.serving import Bucket, Serving
+
+MAX_CACHED_SHAPES = 32
+"""How many executables a program keeps besides those compiled ahead. The least recently used goes first."""
+_REMEMBERED_CALLS = 1024
+
+Shape: TypeAlias = tuple[int, ...]
+_Key: TypeAlias = frozenset[tuple[str, Span]]
+
+
+@dataclass
+class Executable:
+    """A program, compiled for one bucket or one set of input shapes."""
+
+    compiled: Compiled
+    seconds: float
+    donated: tuple[int, ...]
+    variant: Variant
+    rooms: list[Shape]
+    """The shapes of its inputs."""
+    seeded: bool
+    weights: list[jax.Array]
+    last_use: int = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        return ExecutableStats.of(self.compiled).memory_bytes
+
+
+class _Route(NamedTuple):
+    bucket: Bucket
+    sizes: dict[str, int]
+    shapes: dict[str, Shape]
+    """Of the outputs, if the bucket is padded."""
+
+
+def _key(bucket: Bucket) -> _Key:
+    return frozenset(bucket.box.items())
+
+
+class Runner:
+    def __init__(self, graph: Graph, compiler: Compiler, settings: CompileSettings, serving: Serving) -> None:
+        self.graph, self.serving, self._settings, self._compiler = graph, serving, settings, compiler
+        self.inputs = {name: node.tensor for name, node in graph.named_inputs.items()}
+        self.buckets = Buckets(graph, serving, settings.donate, settings.platform == "cpu" and kernels_are_loaded())
+        self._route = lru_cache(_REMEMBERED_CALLS)(_router(graph, self.buckets))
+        self._compiling = threading.Lock()
+        self._ahead = {_key(bucket): self._compile(variant) for bucket, variant in self.buckets.ahead()}
+        self._later: dict[_Key, Executable] = {}
+        self._unpadded: set[_Key] = set()
+        # After compiling, so that the compiler's memory and the weights are not needed at once.
+        graphs = (graph, *(bucket.graph for bucket in serving.buckets))
+        weights = [*(weight for each in graphs for weight in argument_weights(each)), *graph.defaults.values()]
+        self.placed = place_weights(weights, settings.platform)
+        self._own_arrays = {id(array) for array in self.placed.values()}
+        for executable in self._ahead.values():
+            self._supply(executable)
+
+    @property
+    def executables(self) -> list[Executable]:
+        return [*self._ahead.values(), *self._later.values()]
+
+    def arguments(self, inputs: Mapping[str, Any], kept: Mapping[str, Any] = {}) -> list[Any]:
+        """An array for each input, in order. Those that are `kept` are taken as they are."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidInputError(
+                f"a program takes a mapping of name to array, not {type(inputs).__name__}. "
+                f"The inputs are: {listed(self.inputs)}"
+            )
+        for name in inputs:
+            if name not in self.inputs:
+                raise InvalidInputError(unknown_name("input", name, self.inputs))
+            if name in kept:
+                raise InvalidInputError(f"input {name!r} is carried, so the session has it: to set it, use reset()")
+        arguments = []
+        for name, type_ in self.inputs.items():
+            if name in kept:
+                arguments.append(kept[name])
+            elif name in inputs:
+                value = inputs[name]
+                fits = isinstance(value, np.ndarray | jax.Array) and value.dtype == type_.dtype
+                arguments.append(value if fits else as_input(name, value, type_.dtype))
+            elif name in self.graph.defaults:
+                arguments.append(self.placed[self.graph.defaults[name]])
+            else:
+                raise InvalidInputError(f"input {name!r} is missing: it must be {type_}")
+        return arguments
+
+    def run(self, arguments: list[Any], shapes: tuple[Shape, ...]) -> tuple[dict[str, jax.Array], dict[str, Shape]]:
+        """On arrays of these true shapes, which may be padded. Gives the results, and their shapes if they are too."""
+        route = self._route(shapes)
+        executable = self._executable_for(route)
+        if symbols := executable.variant.symbols:
+            pairs = zip(arguments, shapes, executable.rooms, strict=False)
+            arguments = [x if x.shape == room else padded_to(x, shape, room) for x, shape, room in pairs]
+            arguments.append(np.array([route.sizes[name] for name in symbols], np.int64))
+        elif self.serving.carry:
+            arguments = [x if x.shape == to else padded_to(x, to, to) for x, to in zip(arguments, shapes, strict=True)]
+        if executable.donated:
+            self._ready_for_donation(arguments, executable.donated)
+        if executable.seeded:
+            arguments.append(np.frombuffer(os.urandom(RANDOM_SEED.nbytes), RANDOM_SEED.dtype))
+        with jax.enable_x64(True):
+            results = executable.compiled(*arguments, *executable.weights)
+        return dict(zip(executable.variant.graph.output_names, results, strict=True)), route.shapes if symbols else {}
+
+    def _ready_for_donation(self, arguments: list[Any], donated: Sequence[int]) -> None:
+        """A default value, or an array that is given twice, is still needed. XLA itself copies a NumPy array."""
+        uses = Counter(map(id, arguments))
+        for position in donated:
+            array = arguments[position]
+            if isinstance(array, np.ndarray):
+                continue
+            if array.is_deleted():
+                raise InvalidInputError(
+                    f"input {list(self.inputs)[position]!r} was donated to an earlier call, and is gone: "
+                    "pass the output of that call instead"
+                )
+            if uses[id(array)] > 1 or id(array) in self._own_arrays:
+                with jax.enable_x64(True):
+                    arguments[position] = array.copy()
+
+    def _executable_for(self, route: _Route) -> Executable:
+        try:
+            return self._executable_of(route.bucket)
+        except CannotPadError:
+            return self._executable_of(self.buckets.exact(route.sizes))
+
+    def _executable_of(self, bucket: Bucket) -> Executable:
+        # A call for which one is here never waits for another thread's compilation.
+        key = _key(bucket)
+        if key in self._unpadded:
+            raise CannotPadError
+        executable = self._ahead.get(key) or self._later.get(key)
+        if executable is None:
+            with self._compiling:
+                executable = self._later.get(key) or self._compile_later(bucket)
+        executable.last_use = time.monotonic_ns()
+        return executable
+
+    def _compile_later(self, bucket: Bucket) -> Executable:
+        try:
+            executable = self._supply(self._compile(self.buckets.variant(bucket)))
+        except CannotPadError:
+            self._unpadded.add(_key(bucket))
+            raise
+        if len(self._later) >= MAX_CACHED_SHAPES:
+            del self._later[min(self._later, key=lambda kept: self._later[kept].last_use)]
+        self._later[_key(bucket)] = executable
+        return executable
+
+    def _compile(self, variant: Variant) -> Executable:
+        start, graph = time.perf_counter(), variant.graph
+        compiled, rooms = self._compiler(graph), [static(node.shape) for node in graph.inputs]
+        donated = donated_positions(graph, self._settings.donate)
+        return Executable(compiled, time.perf_counter() - start, donated, variant, rooms, draws_random(graph), [])
+
+    def _supply(self, executable: Executable) -> Executable:
+        executable.weights = [self.placed[weight] for weight in argument_weights(executable.variant.graph)]
+        return executable
+
+
+def _router(graph: Graph, buckets: Buckets) -> Any:
+    """It does not refer to the runner, whose memory is then freed as soon as its program is dropped."""
+
+    def route(shapes: tuple[Shape, ...]) -> _Route:
+        sizes = sizes_from_shapes(graph, dict(zip(graph.input_types, shapes, strict=True)))
+        bucket = buckets.bucket_for(sizes)
+        outputs = bucket.graph.named_outputs
+        true = {shape: static(bind(shape, sizes)) for shape in {node.shape for node in outputs.values()}}
+        return _Route(bucket, sizes, {name: true[node.shape] for name, node in outputs.items()})
+
+    return route

@@ -1,0 +1,82 @@
+"""A program with its carried values."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lowering.runtime.buffers import corner, take_from_device
+from lowering.runtime.runner import Runner, Shape
+from tensor_ir.binding import as_input, bind, sizes_from_shapes, symbols_in
+from tensor_ir.dims import static
+from tensor_ir.errors import InvalidInputError, InvalidOptionError, listed, unknown_name
+from tensor_ir.types import Array
+
+
+class Session:
+    """Called like its program, but the carried values stay on the device: they are neither passed nor returned.
+
+    Sessions are independent of each other. Calls of one session take turns.
+    """
+
+    def __init__(self, runner: Runner, state: Mapping[str, Any] | None = None) -> None:
+        if not runner.serving.carry:
+            raise InvalidOptionError(
+                "this program carries nothing from call to call: optimize the model with carry, "
+                "as in carry={'present.*': 'past_key_values.*'}"
+            )
+        self._runner, self._turn = runner, threading.Lock()
+        self._types = {name: runner.inputs[name] for name in runner.serving.carry.values()}
+        self._outputs = [name for name in runner.graph.named_outputs if name not in runner.serving.carry]
+        self._arrays: dict[str, Any] = {}
+        self._shapes: dict[str, Shape] = {}
+        self.reset(state)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """One step. A call that is refused leaves the session as it was."""
+        runner = self._runner
+        with self._turn:
+            arguments = dict(zip(runner.inputs, runner.arguments(inputs, self._types | self._arrays), strict=True))
+            if len(self._arrays) < len(self._types):
+                arguments |= self._empty(arguments)
+            shapes = tuple([self._shapes.get(name) or x.shape for name, x in arguments.items()])
+            results, true = runner.run(list(arguments.values()), shapes)
+            for output, name in runner.serving.carry.items():
+                self._arrays[name] = results[output]
+                self._shapes[name] = true.get(output) or results[output].shape
+            return {name: take_from_device(results[name], true.get(name)) for name in self._outputs}
+
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Start again, from these arrays by the names of the carried inputs.
+
+        Any other starts as its default or, without one, empty if it grows and as zeros if it does not.
+        """
+        arrays = {}
+        for name, value in (state or {}).items():
+            if name not in self._types:
+                raise InvalidInputError(unknown_name("carried input", name, self._types))
+            arrays[name] = np.array(as_input(name, value, self._types[name].dtype))
+        shapes = {name: array.shape for name, array in arrays.items()}
+        sizes_from_shapes(self._runner.graph, shapes)
+        with self._turn:
+            self._arrays, self._shapes = arrays, shapes
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of the carried values, which `reset` takes. Before the first step it has only those that were given."""
+        with self._turn:
+            return {name: np.array(corner(x, self._shapes[name])) for name, x in self._arrays.items()}
+
+    def _empty(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        graph, missing = self._runner.graph, [name for name in self._types if name not in self._arrays]
+        first = {name: self._runner.placed[graph.defaults[name]] for name in missing if name in graph.defaults}
+        known = {name: x for name, x in arguments.items() if name not in missing} | first
+        sizes = dict.fromkeys(self._runner.buckets.growing, 0)
+        sizes |= sizes_from_shapes(graph, {name: self._shapes.get(name) or x.shape for name, x in known.items()})
+        types = {name: bind(self._types[name], sizes) for name in missing if name not in first}
+        if unknown := sorted(symbols_in(tuple(types.values()))):
+            raise InvalidInputError(
+                f"no input tells the size of {listed(unknown)}: fix it in dims, or start the session from given arrays"
+            )
+        return first | {name: np.zeros(static(type_.shape), type_.dtype) for name, type_ in types.items()}

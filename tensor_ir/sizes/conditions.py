@@ -1,0 +1,138 @@
+"""What a graph's type rules leave open while its dims are symbolic, as arithmetic that is quick to check."""
+
+from collections.abc import Iterator, Mapping, Set
+
+from tensor_ir.binding import symbols_in
+from tensor_ir.dims import Dim, SymbolicDim, at_most, product, substitute, symbol, symbol_name, symbols
+from tensor_ir.graph import Graph, Node
+from tensor_ir.ops.base import Op, Trait
+from tensor_ir.ops.composite import Composite
+from tensor_ir.ops.dot import Dot
+from tensor_ir.ops.indexing import DynamicSlice, GatherElements, GatherNd, Scatter
+from tensor_ir.ops.leaves import Iota
+from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
+from tensor_ir.ops.reduction import ArgReduce, TopK
+from tensor_ir.ops.window import Conv, Pool
+from tensor_ir.types import TensorType, Type
+
+_Pair = tuple[Dim, Dim]
+
+
+class Conditions:
+    """Where they hold, the graph can be bound, and each of its dims is what its polynomial says."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._margins: dict[Dim, None] = {}
+        self._seen: set[tuple[Op, tuple[Type, ...]]] = set()
+        self._gather(graph)
+
+    def hold(self, sizes: Mapping[str, int]) -> bool:
+        return all(at_most(0, substitute(margin, sizes)) for margin in self._margins)
+
+    def _gather(self, graph: Graph) -> None:
+        for node in graph.all_nodes():
+            key = node.op, tuple(x.type for x in node.inputs)
+            if node.op.regions or key in self._seen or not isinstance(node.type, TensorType):
+                continue
+            self._seen.add(key)
+            if symbols_in(key):
+                self._margins |= dict.fromkeys(margin for margin in _margins(node) if not at_most(0, margin))
+                if isinstance(node.op, Composite):
+                    self._gather(node.op.body(*(x.tensor for x in node.inputs)))
+
+
+def _margins(node: Node) -> Iterator[Dim]:
+    """None of these may be negative."""
+    op, shapes = node.op, [x.shape for x in node.inputs if isinstance(x.type, TensorType)]
+    yield from node.shape
+    for a, b in _equal(node):
+        yield from (a - b, b - a)
+    match op:
+        case Broadcast():
+            for a, b in zip(shapes[0], op.shape, strict=True):
+                yield from ((a - 1) * (a - b), (a - 1) * (b - a))
+        case Slice():
+            for start, size, step, dim in zip(op.starts, op.sizes, op.steps, shapes[0], strict=True):
+                for place in (start, start + (size - 1) * step):
+                    yield from (size * place, size * (dim - 1 - place))
+        case Pad():
+            yield from (*op.low, *op.high)
+        case Pool():
+            # Formats differ on how many windows there are if none fits.
+            yield from (dim - 1 for dim, sweep in zip(node.shape, op.sweeps, strict=True) if sweep.stride > 1)
+        case Conv() if op.spread:
+            yield from (shapes[0][axis] - 1 for axis in op.layout[2:])
+        case ArgReduce():
+            yield shapes[0][op.axis] - 1
+        case TopK():
+            yield shapes[0][op.axis] - op.count
+        case GatherElements():
+            yield from (a - b for axis, (a, b) in enumerate(zip(*shapes, strict=True)) if axis != op.axis)
+        case DynamicSlice():
+            yield from (a - b for a, b in zip(shapes[0], op.sizes, strict=True))
+    if isinstance(op, Pool | Conv):
+        yield from (amount for sweep in op.sweeps for amount in (sweep.low, sweep.high))
+
+
+def _equal(node: Node) -> list[_Pair]:
+    op, operands = node.op, node.inputs
+    match op:
+        case Concat():
+            pairs = (enumerate(zip(x.shape, node.shape, strict=True)) for x in operands)
+            return [pair for each in pairs for axis, pair in each if axis != op.axis]
+        case Reshape():
+            changed = [(a, b) for a, b in zip(operands[0].shape, op.shape, strict=False) if a != b]
+            one = operands[0].rank == node.rank and len(changed) == 1
+            return changed if one else [(product(operands[0].shape), product(op.shape))]
+        case Dot():
+            left = dict(zip(op.left, operands[0].shape, strict=True))
+            return [(left[label], dim) for label, dim in zip(op.right, operands[1].shape, strict=True) if label in left]
+        case Conv():
+            return [(operands[0].shape[op.layout[1]], operands[1].shape[op.kernel_layout[1]] * op.groups)]
+        case GatherNd():
+            return list(zip(*(x.shape[: op.batch_rank] for x in operands), strict=True))
+        case Scatter():
+            (x, indices, updates), depth = operands, operands[1].tensor.with_shape(operands[1].shape[-1:]).size
+            return list(zip(updates.shape, (*indices.shape[:-1], *x.shape[depth:]), strict=True))
+    return []
+
+
+def linked_sizes(graph: Graph, names: Set[str], given: Mapping[str, Dim] = {}) -> dict[str, Dim]:
+    """`given`, and those of the `names` that follow from the others, as a mask's length does from a cache's.
+
+    These are the sizes that a model is meant for. It may accept others, such as a 1 that is broadcast.
+    """
+    links = dict(given)
+    for pair in dict.fromkeys(pair for node in graph.nodes for pair in _meant_to_agree(node) if pair[0] != pair[1]):
+        a, b = (substitute(dim, links) for dim in pair)
+        plain = [name for dim in (a, b) if (name := symbol_name(dim)) is not None]
+        for name in (*plain, *sorted(symbols(a - b))):
+            solved = (symbol(name) - (a - b) * sign for sign in (1, -1))
+            if name in names and (dim := next((x for x in solved if name not in symbols(x)), None)) is not None:
+                links = {known: substitute(value, {name: dim}) for known, value in links.items()} | {name: dim}
+                break
+    return links
+
+
+def _meant_to_agree(node: Node) -> list[_Pair]:
+    op, operands = node.op, node.inputs
+    if isinstance(op, Broadcast):
+        stretched = [(a, b) for a, b in zip(operands[0].shape, op.shape, strict=True) if a != 1]
+        return [pair for a, b in stretched for pair in _broadcast_sides(b) or [(a, b)]]
+    if isinstance(op, GatherNd) and isinstance(columns := operands[1].op, Concat):
+        # Indexing with a range of positions is how PyTorch's exporter reads a whole mask.
+        if columns.axis == operands[1].rank - 1 and len(operands[1].inputs) == operands[1].shape[-1]:
+            lengths = zip(operands[0].shape[op.batch_rank :], map(_counted, operands[1].inputs), strict=False)
+            return [(dim, length) for dim, length in lengths if length is not None and symbol_name(dim)]
+    return _equal(node)
+
+
+def _counted(indices: Node) -> Dim | None:
+    while indices.op.has(Trait.MOVES) and len(indices.inputs) == 1 and not isinstance(indices.op, Slice):
+        indices = indices.inputs[0]
+    return indices.op.length if isinstance(indices.op, Iota) else None
+
+
+def _broadcast_sides(dim: Dim) -> list[_Pair]:
+    atoms = [atom for monomial, _ in dim.terms for atom in monomial] if isinstance(dim, SymbolicDim) else []
+    return [(atom.arguments[0], atom.arguments[1]) for atom in atoms if atom.name == "broadcast"]

@@ -1,0 +1,34 @@
+"""How a graph with dynamic dims or carried values is to be served."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensor_ir.dims import Dim, symbol_name
+from tensor_ir.graph import Graph
+from tensor_ir.sizes.ranges import Box, Ladder
+
+MAX_BUCKETS = 64
+
+
+@dataclass(frozen=True)
+class Bucket:
+    box: Box
+    graph: Graph
+    """The model, optimized for these sizes. The symbols that the box fixes may be bound."""
+
+
+@dataclass(frozen=True)
+class Serving:
+    ladders: Mapping[str, Ladder] = field(default_factory=dict)
+    """For each dim that has a range."""
+    buckets: tuple[Bucket, ...] = ()
+    """Those that are compiled ahead. No two overlap."""
+    carry: Mapping[str, str] = field(default_factory=dict)
+    """For each carried output, the input that it is in the next call."""
+
+
+def growing_dims(graph: Graph, carry: Mapping[str, str]) -> dict[str, Dim]:
+    """The symbols of carried inputs that change from call to call, each with its next size."""
+    inputs, outputs = graph.named_inputs, graph.named_outputs
+    pairs = (pair for out, name in carry.items() for pair in zip(inputs[name].shape, outputs[out].shape, strict=True))
+    return {label: after for before, after in pairs if before != after and (label := symbol_name(before)) is not None}
