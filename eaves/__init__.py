@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from eaves.result import Result
     from eaves.tuning.calibration import Calibration, calibrate
     from lowering.runtime.program import Program
+    from lowering.runtime.session import Session
 
 __version__ = VERSION
 
@@ -47,6 +48,7 @@ __all__ = [
     "Result",
     "RuleInfo",
     "ServiceError",
+    "Session",
     "TargetInfo",
     "UnsupportedModelError",
     "VerificationError",
@@ -74,6 +76,7 @@ _NAMES_BY_MODULE = {
     "eaves.result": ("Result",),
     "eaves.tuning.calibration": ("Calibration", "calibrate"),
     "lowering.runtime.program": ("Program",),
+    "lowering.runtime.session": ("Session",),
 }
 
 if not TYPE_CHECKING:

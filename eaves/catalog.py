@@ -7,7 +7,9 @@ from pathlib import Path
 from eaves.bundle.archive import open_bundle
 from eaves.report import Description, Record
 from eaves.targets import TARGETS
+from tensor_ir.errors import listed
 from tensor_ir.ops.base import Trait
+from tensor_ir.sizes.ranges import box_text
 
 
 class RuleInfo(Record):
@@ -64,7 +66,7 @@ def describe(path: str | PathLike[str]) -> Description:
 
 def _bundle(path: Path) -> Description:
     with open_bundle(path) as bundle:
-        graph, manifest = bundle.graph(), bundle.manifest
+        graph, manifest, ladders = bundle.graph(), bundle.manifest, bundle.serving().ladders
     ops = Counter(node.op.name for node in graph.all_nodes() if not node.op.has(Trait.FREE))
     native = manifest.executable
     return Description(
@@ -78,6 +80,9 @@ def _bundle(path: Path) -> Description:
             "format version": str(manifest.format_version),
             "producer": f"Eaves {manifest.eaves_version}",
             "target": manifest.target,
+            **({"ranges": box_text({name: x.whole for name, x in ladders.items()})} if ladders else {}),
+            **({"buckets": str(len(manifest.buckets))} if manifest.buckets else {}),
+            **({"carried": listed(manifest.carry)} if manifest.carry else {}),
             "executable": f"JAX {native.get('jax')} on {native.get('platform')}" if native else "none",
         },
         report=manifest.report,

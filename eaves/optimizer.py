@@ -1,10 +1,12 @@
 """A model that has been read, with the rules and the costs of its target. It builds artifacts, and checks none."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import onnx_ir
 
@@ -14,16 +16,27 @@ from eaves.frontends.opening import Model, open_source
 from eaves.options import Options
 from eaves.patterns.definition import Setting
 from eaves.patterns.job import JobPatterns
+from eaves.serving.carry import carried
+from eaves.serving.plan import plan_for
 from eaves.stages import Progress, Stages
 from eaves.targets import TARGETS
 from eaves.targets.base import Artifact, open_target
 from eaves.verify.samples import given_sizes
 from egraph.core.rule import Rule
+from egraph.cost.estimate import estimate, weight_bytes
 from egraph.cost.model import CostModel
 from egraph.effort import DEFAULT, FAST
-from egraph.search import Outcome, search
+from egraph.search import FREE_WEIGHT_BYTES, Outcome, search
 from egraph.trace import Observer
-from tensor_ir.errors import InvalidInputError, InvalidOptionError
+from tensor_ir.binding import bind_graph
+from tensor_ir.errors import InvalidInputError, InvalidModelError, InvalidOptionError, UnsupportedModelError
+from tensor_ir.graph import Graph
+from tensor_ir.sizes.ranges import fixed_sizes
+from tensor_ir.sizes.serving import Bucket, Serving
+
+_SIZE_OPTIONS = ("input_shapes", "dims", "sample_inputs")
+_BUCKETS_GROWTH = 0.02
+"""The share by which all buckets together may add to the weights, such as by a table cut to their length."""
 
 
 class Optimizer:
@@ -33,44 +46,82 @@ class Optimizer:
         with self.stages.timed("read"):
             self.source = with_layouts(open_source(model, trust=trust), options)
             self.bindings = bind_inputs(self.source.inputs, options, TARGETS[options.target].needs_shapes)
-            self.graph = self.target.read(self.source, self.bindings)
-        try:
-            self.sizes = given_sizes(self.graph, self.bindings.samples)
-        except InvalidInputError as error:
-            raise InvalidOptionError(f"sample_inputs: {error}") from None
-        self.costs = self.target.costs()
+            self.graph = self._read()
+            self.costs = self.target.costs()
+            carry, costs = carried(self.graph, options.carry), self.costs if self.target.has_buckets else None
+            self.plan = plan_for(self.graph, self.bindings, carry, costs)
+        self.sizes = self.plan.typical | self._sample_sizes()
         setting = Setting(
             self.costs, self.sizes, exact=options.numerics == "exact", runs_jax=self.target.runs_stablehlo
         )
         self.patterns = JobPatterns(options.patterns, setting)
         self.rules = [*self.target.rules, *self.patterns.rules]
 
+    def _read(self) -> Graph:
+        try:
+            return self.target.read(self.source, self.bindings)
+        except InvalidModelError as error:
+            if not (given := [name for name in _SIZE_OPTIONS if getattr(self.options, name)]):
+                raise
+            with suppress(UnsupportedModelError):  # Some models are sound, but can be read only at fixed sizes.
+                self.source.read({}, self.bindings.constants, self.target)
+            cause = str(error).removeprefix("the model is not valid: ")
+            raise InvalidOptionError(f"{' and '.join(given)}: the model cannot run at these sizes: {cause}") from None
+
+    def _sample_sizes(self) -> dict[str, int]:
+        try:
+            sizes = given_sizes(self.graph, self.bindings.samples)
+        except InvalidInputError as error:
+            raise InvalidOptionError(f"sample_inputs: {error}") from None
+        for name, span in self.plan.ranges.items():
+            if not span.holds(sizes.get(name, span.low)):
+                raise InvalidOptionError(f"sample_inputs: dim {name!r} is {sizes[name]}, outside its range, {span}")
+        return sizes
+
     def search(
         self, rules: Sequence[Rule], observer: Observer | None = None, costs: CostModel | None = None
     ) -> Outcome:
-        run = partial(
-            search,
-            rules=rules,
-            costs=costs or self.costs,
-            sample_sizes=self.sizes,
-            max_growth=self.options.growth_limit,
-            effort=FAST if self.options.effort == "fast" else DEFAULT,
-            on_stage=self.stages.announce,
-            observer=observer,
-        )
+        run = partial(self._search, rules=rules, costs=costs or self.costs, sample_sizes=self.sizes, observer=observer)
         with self.stages.timed("search"):
             return self.patterns.around(run, self.graph, rules)
 
-    def build(self, outcome: Outcome) -> Artifact:
+    def _search(self, graph: Graph, **settings: Any) -> Outcome:
+        effort = FAST if self.options.effort == "fast" else DEFAULT
+        growth = self.options.growth_limit
+        return search(graph, max_growth=growth, effort=effort, on_stage=self.stages.announce, **settings)
+
+    def buckets(self, general: Graph, rules: Sequence[Rule]) -> list[Bucket]:
+        """Each searched for its own sizes, with the weights of `general`, the result for all sizes."""
+        boxes = [box for box, _ in self.plan.buckets if self.target.has_buckets]
+        if not rules or self.options.patterns or self.options.effort == "fast":
+            return [Bucket(box, general) for box in boxes]
+        buckets, shared = [], set(general.weights())
+        spare_bytes = FREE_WEIGHT_BYTES + _BUCKETS_GROWTH * weight_bytes(general)
+        with self.stages.timed("search"):
+            for box, cases in self.plan.buckets[: len(boxes)]:
+                fixed, sizes = fixed_sizes(box), cases[-1]
+                graph = bind_graph(self.graph, fixed)
+                own = self._search(graph, rules=rules, costs=self.costs, sample_sizes=sizes, shared=shared).graph
+                more = sum(weight.type.nbytes for weight in {*own.weights()} - shared)
+                seconds = [estimate(each, self.costs, sizes).seconds for each in (own, bind_graph(general, fixed))]
+                if is_better := more <= spare_bytes and seconds[0] < seconds[1]:
+                    shared, spare_bytes = shared | {*own.weights()}, spare_bytes - more
+                buckets.append(Bucket(box, own if is_better else general))
+        return buckets
+
+    def build(self, outcome: Outcome, buckets: Sequence[Bucket] = ()) -> Artifact:
+        """Without `buckets`, what a call needs is compiled then."""
         with self.stages.timed(self.target.build_stage):
-            return self.target.build(outcome)
+            return self.target.build(outcome, Serving(self.plan.ladders, tuple(buckets), self.plan.carry))
 
     def translated(self, exposed: Sequence[str] = ()) -> Artifact:
         """With no rules, but through the reader and the writer. `exposed` names the source's values to give."""
         shapes, constants = self.bindings.shapes, self.bindings.constants
         # A copy, as a target may hand back the source itself for the very graph that it read.
         graph = self.source.read(shapes, constants, self.target, exposed) if exposed else replace(self.graph)
-        return self.build(search(graph, [], self.costs))
+        outcome = search(graph, [], self.costs)
+        with self.stages.timed(self.target.build_stage):
+            return self.target.build(outcome, Serving(carry={} if exposed else self.plan.carry))
 
     def pass_through(self, nodes: Mapping[onnx_ir.Node, bool]) -> bool:
         """Read the model again with these nodes untouched, if that changes anything."""

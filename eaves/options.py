@@ -1,9 +1,11 @@
 """The one options model behind Python, the CLI and HTTP."""
 
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 import numpy as np
 from pydantic import (
@@ -22,21 +24,51 @@ from eaves.targets import DEFAULT_TARGET, TARGET_OPTIONS, TARGETS, target_for
 from tensor_ir.errors import InvalidOptionError, listed, unknown_name
 from tensor_ir.layout import LayoutChange, LayoutError
 from tensor_ir.limits import MAX_THREADS
+from tensor_ir.sizes.ranges import MAX_SIZE, Span
+from tensor_ir.sizes.serving import MAX_BUCKETS
 
 if TYPE_CHECKING:
     TargetName = str
 else:
     TargetName = Literal[*TARGETS]
 
+_RANGE_LIKE = re.compile(r"[\s\d]*(\.|\d\s*[-:\u2013\u2026])[-.:\s\d]*")
+"""No dim is meant to have such a name."""
+
 
 def _dim(value: object) -> object:
     if isinstance(value, str) and value.lstrip("-").isdecimal():
         value = int(value)
+    if isinstance(value, range):
+        return _range(f"{value.start}..{value.stop - 1}" if value.step == 1 else repr(value))
     if isinstance(value, str) and value.strip():
-        return value
+        return _range(value) if _RANGE_LIKE.fullmatch(value) else value
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0:
         return int(value)
     raise ValueError(f"a dim is a size from 0 up, or a name such as 'batch' to keep it dynamic, not {value!r}")
+
+
+def _range(text: str) -> int | str:
+    span = Span.parse(text)
+    if span is None or span.low > span.high or span.high > MAX_SIZE:
+        raise ValueError(f"a range is its smallest and its largest size, as in '1..512', not {text!r:.80}")
+    return span.low if span.low == span.high else str(span)
+
+
+def _sizes(value: object) -> object:
+    """A size, a range, or a list of sizes, which may be one text with commas."""
+    items = value.split(",") if isinstance(value, str) and "," in value else value
+    if isinstance(items, list | tuple | np.ndarray) or (isinstance(items, range) and items.step != 1):
+        if not 0 < len(items) <= MAX_BUCKETS:
+            raise ValueError(f"a list has from 1 to {MAX_BUCKETS} sizes, not {len(items)}")
+        sizes = [_sizes(item) for item in items]
+        if all(isinstance(size, int) for size in sizes):
+            return tuple(sorted(set(cast(list[int], sizes))))
+    with suppress(ValueError):
+        size = _dim(value.strip() if isinstance(value, str) else value)
+        if (isinstance(size, int) and size <= MAX_SIZE) or Span.parse(str(size)):
+            return size
+    raise ValueError(f"give a size, a range such as '1..512' or a list of sizes, not {value!r:.80}")
 
 
 def _layout_change(text: str) -> str:
@@ -66,6 +98,7 @@ _Pattern = Annotated[
     WithJsonSchema({"type": "string"}),
 ]
 _Dim = Annotated[int | str, BeforeValidator(_dim)]
+_Sizes = Annotated[int | str | tuple[int, ...], BeforeValidator(_sizes)]
 _Value = Annotated[
     Any,
     PlainSerializer(lambda value: np.asarray(value).tolist(), when_used="json"),
@@ -81,7 +114,11 @@ class Options(BaseModel):
     target: TargetName = DEFAULT_TARGET
     """`cpu`, `gpu`, `tpu` or a named device gives an XLA program; `onnx` gives ONNX, costed for ONNX Runtime."""
     input_shapes: dict[str, tuple[_Dim, ...]] = {}
-    """The shape of each input. A dim given as a name stays dynamic."""
+    """The shape of each input. A dim given as a range, such as `1..512`, or as a name stays dynamic."""
+    dims: dict[str, _Sizes] = {}
+    """By a dim's name: a size, a range such as `1..512`, or a list of the sizes at which its buckets end."""
+    carry: dict[str, str] = {}
+    """Outputs that are the next call's inputs, as `{"present.*": "past_key_values.*"}`. A session keeps them."""
     sample_inputs: dict[str, _Value] = {}
     """Arrays to verify with. They give the sizes to optimize for, and fix the shapes on an XLA target."""
     constants: dict[str, _Value] = {}

@@ -23,6 +23,7 @@ from eaves.verify.diagnosis import Diagnosis, Inputs
 from eaves.verify.plain import PlainComparison, compare_with_plain
 from eaves.verify.verifier import Attempt, Translator, Verdict, Verifier
 from egraph.core.rule import Rule
+from egraph.search import Outcome
 from egraph.trace import StageTrace
 from tensor_ir.graph import Graph
 from tensor_ir.limits import refusing_out_of_memory
@@ -77,7 +78,8 @@ class Job(Optimizer):
 
     @cached_property
     def verifier(self) -> Verifier:
-        return Verifier(self.source, self.graph, self.bindings, self.options.tolerance, self.target.least_tolerance)
+        least = self.target.least_tolerance
+        return Verifier(self.source, self.graph, self.bindings, self.options.tolerance, least, self.plan)
 
     def _measure_costs(self) -> None:
         with self.stages.timed("measure"):
@@ -86,7 +88,10 @@ class Job(Optimizer):
             )
 
     def _optimized(self, rules: Sequence[Rule]) -> Artifact:
-        return self.build(self.search(rules, self.dump.stage if self.dump else None))
+        return self._built(self.search(rules, self.dump.stage if self.dump else None), rules)
+
+    def _built(self, outcome: Outcome, rules: Sequence[Rule]) -> Artifact:
+        return self.build(outcome, self.buckets(outcome.graph, rules))
 
     def _verified(self, rules: Sequence[Rule], fall_back: bool) -> Verdict:
         """Search, build and verify with these rules; after a mismatch with the exact ones, and then with none."""
@@ -124,7 +129,7 @@ class Job(Optimizer):
         return finding
 
     def _unless_plain_is_faster(self, verdict: Verdict, fall_back: bool) -> tuple[Verdict, PlainComparison]:
-        plain = cache(lambda: self.finished(self.build(self.search([]))))
+        plain = cache(lambda: self.finished(self._built(self.search([]), [])))
         with self.stages.timed("measure") if self.options.effort == "measured" else nullcontext():
             comparison = compare_with_plain(self.target, verdict.artifact, plain, lambda: self.verifier.sampler)
         if comparison.keep_plain:

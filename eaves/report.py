@@ -61,6 +61,8 @@ class Verification(Record):
     """Where the result ran."""
     samples: list[dict[str, list[int]]] = []
     """The shapes of the inputs in each run."""
+    carried_steps: int = 0
+    """How many steps of a session were compared as well."""
     reason: str | None = None
     """Why the status is `unchecked`."""
 
@@ -69,7 +71,7 @@ class Compilation(Record):
     status: Literal["compiled", "not_compiled"]
     device_kind: str | None = None
     seconds: float | None = None
-    """Measured, for tracing and compiling one set of shapes."""
+    """Measured, for tracing and compiling. The memory below is that of the bucket that needs the most."""
     memory_bytes: int | None = None
     """What XLA needs for one run: arguments, weights included, results and scratch space, less what is aliased."""
     argument_bytes: int | None = None
@@ -86,6 +88,32 @@ class Compilation(Record):
     """The TPU compiler's own estimate: never a measurement."""
     reason: str | None = None
     """Why the status is `not_compiled`."""
+
+
+class Served(Record):
+    """How a program serves dims that vary, and values that are carried."""
+
+    ranges: dict[str, str]
+    """Of the dims that have one, as `1..512`."""
+    growing: list[str]
+    """The dims that have none. Their buckets are compiled on first use."""
+    buckets: list[dict[str, str]]
+    """The sizes of each bucket that is compiled ahead."""
+    exact_because: str | None
+    """The op that cannot ignore padding, if there is one. Each set of shapes is then compiled on its first call."""
+    carry: dict[str, str]
+    """For each output that a session keeps, its input."""
+
+    @property
+    def sentences(self) -> list[str]:
+        ranges, count = ", ".join(f"{name}={span}" for name, span in self.ranges.items()), len(self.buckets)
+        ahead = "One bucket is" if count == 1 else f"{count} buckets are"
+        growing = f"Buckets for {', '.join(self.growing)} grow, and are compiled on first use."
+        return [
+            *[f"{ahead} compiled ahead for {ranges}."] * bool(count),
+            *[growing] * bool(self.growing and not self.exact_because),
+            *[f"A session keeps {len(self.carry)} of the outputs for its next call."] * bool(self.carry),
+        ]
 
 
 class PatternUse(Record):
@@ -180,6 +208,8 @@ class Report(Record):
     fallback: str | None
     """Why rules were dropped, if they were."""
     compilation: Compilation
+    served: Served | None = None
+    """Null with fixed shapes and no `carry`, and on target `onnx`."""
     profile: str | None = None
     """The name of the device profile behind the predictions."""
     measurement: Measurement | None = None

@@ -29,6 +29,7 @@ from tensor_ir.graph import Graph, Node, origin
 from tensor_ir.ops.call import NamedCall, without_shields
 from tensor_ir.ops.control import While
 from tensor_ir.rounding import feeding_roundings, rounds_inside
+from tensor_ir.weights import Weight
 
 FREE_WEIGHT_BYTES = 16 * 1024
 """What the weights may always grow by, so that a model with almost none can still fold."""
@@ -72,12 +73,16 @@ def search(
     effort: Effort = DEFAULT,
     on_stage: Callable[[str], None] | None = None,
     observer: Observer | None = None,
+    shared: Set[Weight] = frozenset(),
 ) -> Outcome:
-    """The cheapest equal graph found. It never costs more, and its weights grow by the share `max_growth` at most."""
+    """The cheapest equal graph found. It never costs more, and its weights grow by the share `max_growth` at most.
+
+    With `shared`, the weights of another result for this model, it avoids all others as far as it can.
+    """
     if not rules:
         return Outcome(graph, "no rules", {}, {})
     spare_bytes = weight_budget(graph, max_growth) - weight_bytes(graph)
-    run = _Search(rules, Pricing(costs, sample_sizes), spare_bytes, effort, on_stage, observer)
+    run = _Search(rules, Pricing(costs, sample_sizes), spare_bytes, effort, on_stage, observer, shared)
     with without_collection():
         best = plan(without_shields(run.optimize(graph)), run.pricing, run.chosen)
     stop_reason = ", ".join(sorted(run.limits)) or "saturated"
@@ -120,9 +125,14 @@ class _Search:
         effort: Effort,
         on_stage: Callable[[str], None] | None,
         observer: Observer | None,
+        shared: Set[Weight],
     ) -> None:
         self._rules, self.pricing, self._spare_bytes, self._effort = rules, pricing, spare_bytes, effort
         self._on_stage, self._observer = on_stage, observer
+        # The algebra comes before the weights are merged and packed.
+        sources = {source for weight in shared for source in weight.ancestry()}
+        self._stored = {Stage.ALGEBRA: sources, Stage.SCHEDULE: shared}
+        self._charges = _SECONDS_PER_WEIGHT_BYTE[-2:] if shared else _SECONDS_PER_WEIGHT_BYTE
         self.provenance = Provenance()
         self.chosen: dict[Node, Set[OfferKey]] = {}
         self.limits: set[str] = set()
@@ -154,7 +164,7 @@ class _Search:
         if saturated.stop_reason != "saturated":
             self.limits.add(saturated.stop_reason)
         with self._timed("extract"):
-            chooser, before = Chooser(graph, saturated.terms, self.pricing), weight_bytes(graph)
+            chooser, before = Chooser(graph, saturated.terms, self.pricing, self._stored[stage]), weight_bytes(graph)
             charge, choice = self._within_budget(chooser, before + self._spare_bytes)
             if limit := _EXTRACTION_LIMITS.get(choice.stop_reason):
                 self.limits.add(limit)
@@ -181,7 +191,7 @@ class _Search:
             return weight_bytes(choice.graph) <= budget, choice
 
         low = 0.0
-        for high in _SECONDS_PER_WEIGHT_BYTE:
+        for high in self._charges:
             fits, best = attempt(high)
             if fits:
                 break
@@ -204,8 +214,8 @@ class _Search:
         def solve(avoided: Set[Signature]) -> tuple[Terms, Choice]:
             equal = _large_constants(few, self._spare_bytes)
             terms = saturate(few, rules, equal, self._effort.rounds, avoided, premises=not avoided).terms
-            chooser = Chooser(few, terms, self.pricing)
-            return terms, chooser.cheapest(_SECONDS_PER_WEIGHT_BYTE[0], self._effort.extraction)
+            chooser = Chooser(few, terms, self.pricing, self._stored[Stage.SCHEDULE])
+            return terms, chooser.cheapest(self._charges[0], self._effort.extraction)
 
         terms, best = solve(frozenset())
         avoided = dead_ends(terms, best.enodes.values())

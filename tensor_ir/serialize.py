@@ -7,7 +7,7 @@ An op is stored under its `kind` and any other record under its `stored_as`, so 
 
 import base64
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from types import NoneType, UnionType
@@ -34,15 +34,22 @@ class MalformedGraphError(Exception):
     """The data is not a graph that this version can build."""
 
 
-def encode_graph(graph: Graph) -> tuple[dict[str, Any], list[Weight]]:
-    """The graph's data, and the weights that it refers to by position: the small ones first."""
-    distinct = dict.fromkeys([*graph.weights(), *graph.defaults.values()])
-    weights = sorted(distinct, key=lambda weight: weight.type.size > SMALL_ELEMENTS)
-    graphs = graph.all_graphs()
+def stored_weights(graph: Graph, others: Sequence[Graph] = ()) -> list[Weight]:
+    """The small ones first."""
+    distinct = dict.fromkeys([*graph.weights(), *graph.defaults.values(), *(x for g in others for x in g.weights())])
+    return sorted(distinct, key=lambda weight: weight.type.size > SMALL_ELEMENTS)
+
+
+def encode_graph(graph: Graph, others: Sequence[Graph] = ()) -> tuple[dict[str, Any], list[Weight]]:
+    """The graph's data, and the weights that it refers to by position. `others` share those and its defaults."""
+    weights = stored_weights(graph, others)
+    graphs = [*dict.fromkeys(x for each in others if each is not graph for x in each.all_graphs())]
+    graphs += [each for each in graph.all_graphs() if each not in graphs]
     numbers: dict[object, int] = {item: number for items in (weights, graphs) for number, item in enumerate(items)}
     return {
         "weights": [{"name": weight.name, "type": _encode(weight.type, numbers)} for weight in weights],
         "graphs": [_encode_region(each, numbers) for each in graphs],
+        **({"others": [numbers[each] for each in others]} if others else {}),
     }, weights
 
 
@@ -85,19 +92,23 @@ def _encode(value: Any, numbers: Mapping[object, int]) -> Any:
 
 
 def decode_graph(data: Any, read_weight: Callable[[int, TensorType], Array]) -> Graph:
-    """The graph that `encode_graph` described. Every type rule is checked again."""
+    return decode_graphs(data, read_weight)[0]
+
+
+def decode_graphs(data: Any, read_weight: Callable[[int, TensorType], Array]) -> list[Graph]:
+    """The graph that `encode_graph` described, and then the others. Every type rule is checked again."""
     decoder = _Decoder()
     try:
         for number, entry in enumerate(data["weights"]):
             decoder.add_weight(entry, partial(read_weight, number))
         for region in data["graphs"]:
             decoder.add_graph(region)
-        graph = decoder.graphs[-1]
+        graphs = [decoder.graphs[number] for number in (-1, *data.get("others", ()))]
     except _DATA_FAULTS as error:
         raise MalformedGraphError(f"{type(error).__name__}: {error}") from error
-    if len(graph.output_names) != len(graph.outputs) or len(graph.input_types) != len(graph.inputs):
+    if any(len(x.output_names) != len(x.outputs) or len(x.input_types) != len(x.inputs) for x in graphs):
         raise MalformedGraphError("its inputs and outputs do not each have a name")
-    return graph
+    return graphs
 
 
 class _Decoder:

@@ -6,6 +6,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ import safetensors
 from pydantic import ValidationError
 
 from eaves.bundle.manifest import FORMAT_VERSION, GRAPH, MANIFEST, Manifest
-from tensor_ir.binding import symbols_in
+from tensor_ir.binding import bind, symbols_in
 from tensor_ir.dims import static
 from tensor_ir.errors import InvalidModelError
 from tensor_ir.graph import Graph
 from tensor_ir.limits import check_graph
 from tensor_ir.ops.control import Opaque
-from tensor_ir.serialize import MalformedGraphError, decode_graph
+from tensor_ir.serialize import MalformedGraphError, decode_graphs
+from tensor_ir.sizes.ranges import Box, Ladder, Span, fixed_sizes
+from tensor_ir.sizes.serving import Bucket, Serving, can_carry
 from tensor_ir.types import Array, TensorType
 
 _MAX_INFLATION = 20
@@ -55,6 +58,10 @@ def _why_not_a_zip(path: Path) -> str:
     return "is not an Eaves bundle: make one with `eaves optimize MODEL OUT.eaves`"
 
 
+def _ends(graph: Graph, box: Box) -> object:
+    return bind(tuple(graph.input_types.items()), fixed_sizes(box)), graph.output_names
+
+
 class Bundle:
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
         self._archive, self._path = archive, path
@@ -84,13 +91,39 @@ class Bundle:
 
     def graph(self) -> Graph:
         """Its large weights can be loaded only while the bundle is open, and are quickest to load in order."""
+        return self._graphs[0]
+
+    def serving(self) -> Serving:
+        (graph, *others), manifest = self._graphs, self.manifest
+        symbols = symbols_in(tuple(graph.input_types.values()))
+        ladders = {name: Ladder(*ladder) for name, ladder in manifest.ladders.items()}
+        boxes = [{name: Span(*span) for name, span in box.items()} for box in manifest.buckets]
+        spans = [span for ladder in ladders.values() for span in ladder.spans] + [x for b in boxes for x in b.values()]
+        fits = ladders.keys() <= symbols and len(boxes) == len(others) and all(low <= high for low, high in spans)
+        fits = fits and all(box.keys() == symbols for box in boxes)
+        fits = fits and all(_ends(own, box) == _ends(graph, box) for box, own in zip(boxes, others, strict=True))
+        pairs = [(graph.named_inputs.get(name), graph.named_outputs.get(out)) for out, name in manifest.carry.items()]
+        if not fits or not all(before and after and can_carry(before, after) for before, after in pairs):
+            raise self.damaged("its buckets or its carried values do not fit its graph")
+        return Serving(ladders, tuple(map(Bucket, boxes, others)), manifest.carry)
+
+    def executables(self) -> list[str]:
+        return [name for name in self._archive.namelist() if name.startswith("executable")]
+
+    @cached_property
+    def _graphs(self) -> list[Graph]:
         try:
-            graph = decode_graph(self._json(GRAPH), self._weight)
+            graphs = decode_graphs(self._json(GRAPH), self._weight)
         except MalformedGraphError as error:
             raise InvalidModelError(
                 f"the graph in {self._path} cannot be read ({error}). Eaves {self.manifest.eaves_version} wrote it: "
                 "if that is newer than this one, upgrade; otherwise the file is damaged"
             ) from None
+        for graph in dict.fromkeys(graphs):
+            self._check(graph)
+        return graphs
+
+    def _check(self, graph: Graph) -> None:
         nodes, inputs = graph.all_nodes(), tuple(graph.input_types.values())
         tensors = all(isinstance(node.type, TensorType) for node in (*graph.inputs, *graph.outputs))
         sized = symbols_in(tuple(node.op for node in nodes)) <= symbols_in(inputs)
@@ -99,7 +132,6 @@ class Bundle:
         if not tensors or not sized or any(isinstance(node.op, Opaque) for node in nodes):
             raise self.damaged("its graph is not one that XLA can run")
         check_graph(graph)
-        return graph
 
     def _json(self, name: str) -> Any:
         try:

@@ -4,17 +4,22 @@ import hashlib
 import json
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jax.errors import JaxRuntimeError
 from jax.stages import Compiled
 
+from eaves.bundle.manifest import EXECUTABLE
 from eaves.files import cache_folder, replacing
 from lowering.devices import CompileSettings
 from lowering.runtime.native import dump_executable, fingerprint, load_executable
 from lowering.to_jax.compile import compile_lowered, lower, xla_options
+from lowering.to_jax.trace import argument_weights
 from tensor_ir.graph import Graph
+from tensor_ir.serialize import stored_weights
+from tensor_ir.sizes.serving import Serving
 
 MAX_CACHE_BYTES = 1 << 30
 
@@ -46,6 +51,24 @@ def executable_bytes(graph: Graph, compiled: Compiled, settings: CompileSettings
             data = data or dump_executable(compile_lowered(entry.lowered, entry.options))
             entry.write(data)
     return data
+
+
+def executable_names(graph: Graph, serving: Serving) -> Callable[[Graph], str]:
+    """Where a bundle has the executable of a graph of fixed shapes that is made from its own.
+
+    That of a bucket is named after how it is called, so a version of Eaves that pads otherwise does not find it.
+    """
+    if not serving.buckets:
+        return lambda _: EXECUTABLE
+    stored = stored_weights(graph, [bucket.graph for bucket in serving.buckets])
+    positions = {weight: position for position, weight in enumerate(stored)}
+
+    def name(fixed: Graph) -> str:
+        ends = [{name: str(x.type) for name, x in side.items()} for side in (fixed.named_inputs, fixed.named_outputs)]
+        call = json.dumps([ends, [positions[weight] for weight in argument_weights(fixed)]])
+        return f"executables/{hashlib.sha256(call.encode()).hexdigest()[:32]}.bin"
+
+    return name
 
 
 class _Entry:

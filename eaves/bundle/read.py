@@ -9,18 +9,21 @@ from os import PathLike
 from pathlib import Path
 
 from jax.errors import JaxRuntimeError
+from jax.stages import Compiled
 
-from eaves.bundle.archive import open_bundle
-from eaves.bundle.cache import compile_cached
-from eaves.bundle.manifest import EXECUTABLE, Manifest
+from eaves.bundle.archive import Bundle, open_bundle
+from eaves.bundle.cache import compile_cached, executable_names
+from eaves.bundle.manifest import Manifest
 from eaves.files import refusing_unwritable, replacing
 from lowering.devices import CompileSettings
 from lowering.kernels.library import Missing, find_library
 from lowering.runtime.native import fingerprint, load_executable
 from lowering.runtime.program import Program
 from lowering.stablehlo.foreign import admit
+from lowering.to_jax.compile import Compiler
 from lowering.to_jax.export import self_contained
 from tensor_ir.errors import InvalidOptionError
+from tensor_ir.graph import Graph
 from tensor_ir.limits import MAX_THREADS
 from tensor_ir.ops.kernels.expansion import has_kernels, without_kernels
 from tensor_ir.weights import Weight
@@ -29,7 +32,7 @@ from tensor_ir.weights import Weight
 def load(path: str | PathLike[str], *, trust: bool = False, threads: int | None = None) -> Program:
     """The program in a `.eaves` bundle, compiled from its graph through a local cache.
 
-    `trust` runs the bundle's own executable, where it fits this machine. That is native code, which can do
+    `trust` runs the bundle's own executables, where they fit this machine. They are native code, which can do
     whatever this process can. A bundle for a GPU or a TPU needs one: it never runs on the CPU instead.
     `threads` replaces the limit that a CPU program was optimized with.
     """
@@ -42,16 +45,32 @@ def load(path: str | PathLike[str], *, trust: bool = False, threads: int | None 
                 raise InvalidOptionError(f"threads applies to the CPU, and this is for a {settings.platform.upper()}")
             settings = replace(settings, threads=int(threads))
         here = fingerprint(settings)
-        graph = bundle.graph()
-        admit(graph, trust)
-        if has_kernels(graph) and isinstance(library := find_library(), Missing):
+        graph, serving = bundle.graph(), bundle.serving()
+        graphs = dict.fromkeys([graph, *(bucket.graph for bucket in serving.buckets)])
+        for each in graphs:
+            admit(each, trust)
+        compiler: Compiler = partial(compile_cached, settings=settings)
+        if any(map(has_kernels, graphs)) and isinstance(library := find_library(), Missing):
             warnings.warn(f"{path} runs slower than it could, as {library}", RuntimeWarning, stacklevel=2)
-            graph = without_kernels(graph)
+            slower = {each: without_kernels(each) for each in graphs}
+            buckets = tuple(replace(bucket, graph=slower[bucket.graph]) for bucket in serving.buckets)
+            graph, serving = slower[graph], replace(serving, buckets=buckets)
         elif trust and bundle.manifest.executable == here:
-            executable = bundle.member(EXECUTABLE)
+            compiler = _stored_or(compiler, bundle, settings)
+        return Program(graph, compiler, settings, serving)
+
+
+def _stored_or(compiler: Compiler, bundle: Bundle, settings: CompileSettings) -> Compiler:
+    name_of = executable_names(bundle.graph(), bundle.serving())
+    unused = {name: bundle.member(name) for name in bundle.executables()}
+
+    def stored(graph: Graph) -> Compiled:
+        if data := unused.pop(name_of(graph), None):
             with suppress(JaxRuntimeError):  # One that was compiled without the device may not fit it after all.
-                return Program(graph, lambda static: load_executable(executable, static, settings), settings)
-        return Program(graph, partial(compile_cached, settings=settings), settings)
+                return load_executable(data, graph, settings)
+        return compiler(graph)
+
+    return stored
 
 
 def _settings(manifest: Manifest) -> CompileSettings:

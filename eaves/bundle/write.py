@@ -2,15 +2,17 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache, partial
 from typing import BinaryIO
 
 import numpy as np
 import safetensors.numpy
 
-from eaves.bundle.manifest import EXECUTABLE, GRAPH, MANIFEST, STABLEHLO, Manifest, Shard
+from eaves.bundle.cache import executable_names
+from eaves.bundle.manifest import GRAPH, MANIFEST, STABLEHLO, Manifest, Shard
 from eaves.report import Report
 from eaves.version import VERSION
 from lowering.devices import CompileSettings
@@ -19,6 +21,7 @@ from lowering.to_jax.implementations import needs_users_code, with_stored_implem
 from tensor_ir.errors import UnsupportedModelError
 from tensor_ir.graph import Graph
 from tensor_ir.serialize import encode_graph
+from tensor_ir.sizes.serving import PLAINLY, Serving
 from tensor_ir.types import BFLOAT16, Array
 from tensor_ir.weights import Weight
 
@@ -32,17 +35,22 @@ def write_bundle(
     settings: CompileSettings,
     report: Report,
     weight_values: Callable[[Weight], Array],
-    compiled: Callable[[], tuple[dict[str, str], bytes] | None],
+    compiled: Callable[[], tuple[dict[str, str], Mapping[Graph, bytes]] | None],
+    serving: Serving = PLAINLY,
 ) -> None:
-    """`compiled` gives the executable, after the fingerprint of where it can be loaded."""
+    """`compiled` gives the fingerprint of where the executables can be loaded, and each by its graph."""
     platform = settings.platform
-    data, weights = encode_graph(with_stored_implementations(graph, platform))
+    storable = cache(partial(with_stored_implementations, platform=platform))
+    data, weights = encode_graph(storable(graph), [storable(bucket.graph) for bucket in serving.buckets])
     executable = None if needs_users_code(graph, platform) else compiled()
     shards = {f"weights/{number:05}.safetensors": span for number, span in enumerate(_spans(weights))}
     manifest = Manifest(
         eaves_version=VERSION,
         target=report.target,
         **asdict(settings),
+        ladders={name: (ladder.low, ladder.steps) for name, ladder in serving.ladders.items()},
+        buckets=[dict(bucket.box) for bucket in serving.buckets],
+        carry=dict(serving.carry),
         inputs=report.inputs,
         outputs=report.outputs,
         weights=[Shard(file=name, count=len(span)) for name, span in shards.items()],
@@ -63,7 +71,9 @@ def write_bundle(
         with suppress(UnsupportedModelError):  # The graph can keep dims dynamic that StableHLO cannot.
             add(STABLEHLO, export_graph(graph, (), settings).mlir_module_serialized)
         if executable:
-            add(EXECUTABLE, executable[1])
+            name_of = executable_names(graph, serving)
+            for fixed, code in executable[1].items():
+                add(name_of(fixed), code)
 
 
 def _spans(weights: Sequence[Weight]) -> Iterator[range]:

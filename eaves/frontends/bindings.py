@@ -1,7 +1,7 @@
 """Fitting the options that name inputs to the model's own inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +11,11 @@ from eaves.frontends.onnx.declared import DeclaredDims, declared_dims, dims_text
 from eaves.options import Options
 from tensor_ir.binding import as_input
 from tensor_ir.errors import InvalidInputError, InvalidOptionError, MissingShapesError, unknown_name
+from tensor_ir.sizes.ranges import Span
 
 Shape: TypeAlias = tuple[int | str, ...]
+
+_Sizes: TypeAlias = int | str | tuple[int, ...]
 
 _MAX_SHOWN = 12
 
@@ -22,6 +25,12 @@ class Bindings:
     shapes: dict[str, Shape]
     samples: dict[str, Any]
     constants: dict[str, Any]
+    ranges: dict[str, Span] = field(default_factory=dict)
+    """By the names that the dims have in `shapes`."""
+    steps: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For those that were given as lists."""
+    unmentioned: tuple[str, ...] = ()
+    """The dims that stay dynamic since `dims` says nothing of them."""
 
 
 def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_shapes: bool) -> Bindings:
@@ -32,9 +41,63 @@ def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_s
     constants = _arrays("constants", options.constants, declared)
     samples = _arrays("sample_inputs", options.sample_inputs, declared)
     samples = {name: value for name, value in samples.items() if name not in constants}
+    asked, said, sizes = _with_dims(declared, options)
+    ranges = {name: _span(given) for name, given in sizes.items()}
+    steps = {name: given for name, given in sizes.items() if isinstance(given, tuple)}
     if not needs_shapes:
-        return Bindings(options.input_shapes, samples, constants)
-    return Bindings(_settled_shapes(declared, options.input_shapes, samples, constants), samples, constants)
+        told = {name: _named(name, value) for name, value in declared.items() if name not in constants}
+        fixed = {name: dims for name, dims in told.items() if any(isinstance(said.get(dim), int) for dim in dims)}
+        shapes = {name: tuple(said.get(dim, dim) for dim in dims) for name, dims in fixed.items()}
+        return Bindings(shapes | asked, samples, constants, ranges, steps)
+    shapes = _settled_shapes(declared, asked, said, {**samples, **constants}, constants, options.dims or options.carry)
+    known = {*said.values(), *(dim for shape in asked.values() for dim in shape)}
+    left = (dim for name, value in declared.items() if name not in constants for dim in shapes.get(name, ()) or ())
+    unmentioned = tuple(dict.fromkeys(dim for dim in left if isinstance(dim, str) and dim not in known))
+    return Bindings(shapes, samples, constants, ranges, steps, unmentioned)
+
+
+def _named(name: str, value: onnx_ir.Value) -> Shape:
+    """The declared dims, with the names that the reader gives to those that have none."""
+    return tuple(f"{name}_dim{axis}" if dim is None else dim for axis, dim in enumerate(declared_dims(value) or ()))
+
+
+def _span(given: _Sizes) -> Span:
+    span = Span(min(given[0], 1), given[-1]) if isinstance(given, tuple) else Span.parse(str(given))
+    assert span is not None
+    return span
+
+
+def _with_dims(
+    declared: Mapping[str, onnx_ir.Value], options: Options
+) -> tuple[dict[str, Shape], dict[int | str, int | str], dict[str, _Sizes]]:
+    """`input_shapes` with names for its ranges, what the options make of each of the model's dims, and the ranges."""
+    asked, given, said = {}, dict(options.dims), dict[int | str, int | str]()
+    own = {name: _named(name, value) for name, value in declared.items()}
+    names = [dim for shape in (*own.values(), *options.input_shapes.values()) for dim in shape if isinstance(dim, str)]
+    names = [name for name in dict.fromkeys(names) if not Span.parse(name)]
+    for name in given.keys() - names:
+        raise InvalidOptionError(f"dims: {unknown_name('dynamic dim', name, names)}")
+    for name, shape in options.input_shapes.items():
+        dims = list(shape)
+        for axis, dim in enumerate(shape):
+            label = own[name][axis] if len(own[name]) == len(shape) else f"{name}_dim{axis}"
+            if isinstance(label, int):
+                if Span.parse(str(dim)):
+                    raise InvalidOptionError(f"input_shapes: the model fixes dim {axis} of {name!r} at {label}")
+                continue
+            if isinstance(dim, str) and not Span.parse(dim):
+                told, label = options.dims.get(label, given.get(dim)), dim
+                said[own[name][axis] if axis < len(own[name]) else dim] = dim
+            else:
+                told = dim if isinstance(dim, str) or label in given else None
+            if told is not None and given.setdefault(label, told) != told:
+                raise InvalidOptionError(f"dim {label!r} is given both as {given[label]} and, for {name!r}, as {told}")
+            if told is not None:
+                dims[axis] = told if isinstance(told, int) else label
+        asked[name] = tuple(dims)
+    said = {name: name for name in given} | said
+    said = {name: size if isinstance(size := given.get(str(dim)), int) else dim for name, dim in said.items()}
+    return asked, said, {name: sizes for name, sizes in given.items() if not isinstance(sizes, int)}
 
 
 def _arrays(option: str, given: Mapping[str, Any], declared: Mapping[str, onnx_ir.Value]) -> dict[str, Any]:
@@ -66,30 +129,36 @@ def _require_fit(option: str, value: onnx_ir.Value, shape: Shape) -> None:
 def _settled_shapes(
     declared: Mapping[str, onnx_ir.Value],
     asked: Mapping[str, Shape],
-    samples: Mapping[str, Any],
+    told: Mapping[int | str, int | str],
+    arrays: Mapping[str, Any],
     constants: Mapping[str, Any],
+    rest_stay: object,
 ) -> dict[str, Shape]:
-    """A shape for each input with dynamic dims. What is said of a named dim holds wherever the model uses it."""
-    seen = {name: x.shape for name, x in {**samples, **constants}.items() if isinstance(x, np.ndarray)}
-    said: dict[str, int | str] = {}
+    """A shape for each input with dynamic dims. What is said of a named dim holds wherever the model uses it.
+
+    A dim of which nothing is said is an error, unless the `rest_stay` dynamic.
+    """
+    seen = {name: x.shape for name, x in arrays.items() if isinstance(x, np.ndarray)}
+    said: dict[int | str, int | str] = {}
     for name, shape in (*seen.items(), *asked.items()):
         said.update(
             (a, b) for a, b in zip(declared_dims(declared[name]) or (), shape, strict=False) if isinstance(a, str)
         )
+    said |= told
     shapes, unsettled = dict(asked), {}
     for name, value in declared.items():
         dims = declared_dims(value)
         if name in asked or name in constants or not isinstance(value.type, onnx_ir.TensorType):
             continue
         if name in seen:
-            names = [said[dim] if isinstance(dim, str) else None for dim in dims or [None] * len(seen[name])]
-            shapes[name] = tuple(a if isinstance(a, str) else b for a, b in zip(names, seen[name], strict=True))
+            sides = zip(_named(name, value) or seen[name], seen[name], strict=True)
+            shapes[name] = tuple(said[a] if a in told or isinstance(said.get(a), str) else b for a, b in sides)
         elif value.const_value is None:
-            settled = tuple(said.get(dim) if isinstance(dim, str) else dim for dim in dims or ())
-            if dims is None or None in settled:
+            named = _named(name, value)
+            if dims is None or not (rest_stay or all(isinstance(dim, int) or dim in said for dim in named)):
                 unsettled[name] = dims
-            elif list(settled) != dims:
-                shapes[name] = tuple(dim for dim in settled if dim is not None)
+            elif not all(isinstance(dim, int) for dim in named):
+                shapes[name] = tuple(said.get(dim, dim) for dim in named)
     if unsettled:
         raise MissingShapesError(_needs_shapes(unsettled), unsettled)
     return shapes
@@ -104,6 +173,8 @@ def _needs_shapes(unsettled: Mapping[str, DeclaredDims]) -> str:
     fixed = tuple(dim if isinstance(dim, int) else 128 if axis else 1 for axis, dim in enumerate(dims))
     first = next(axis for axis, dim in enumerate(dims) if not isinstance(dim, int))
     kept = (*fixed[:first], "length" if first else "batch", *fixed[first + 1 :])
+    label = dims[first] or f"{name}_dim{first}"
+    ranged = f"{label}=1..128"
     return "\n".join(
         [
             "XLA needs to be told the dynamic dims of these inputs:",
@@ -111,5 +182,6 @@ def _needs_shapes(unsettled: Mapping[str, DeclaredDims]) -> str:
             f"Fix them, as in --input-shape {name}:{','.join(map(str, fixed))} (input_shapes={ {name: fixed} }), "
             "or give sample inputs.",
             f"A dim given as a name stays dynamic, as in --input-shape {name}:{','.join(map(str, kept))}.",
+            f"One given as a range is compiled ahead, as in --dim {ranged!r} (dims={ {label: '1..128'} }).",
         ]
     )

@@ -12,7 +12,7 @@ from eaves.report import Report, SpeedComparison
 from eaves.targets.base import Artifact
 from eaves.timing import seconds_of, time_in_turns
 from eaves.units import scaled
-from eaves.verify.samples import Sample, Sampler
+from eaves.verify.samples import Sample, Sampler, is_idle
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import EavesError
 
@@ -31,6 +31,8 @@ def with_comparison(report: Report, job: Optimizer, artifact: Artifact, sampler:
     try:
         if not job.target.attached:
             raise CannotRunError("the device is not attached")
+        if is_idle(job.graph):
+            raise CannotRunError("the model has nothing to compute at these shapes")
         if report.weights.before_bytes > _MOST_WEIGHT_BYTES:
             raise CannotRunError("it would hold two copies of so large a model in memory: use `eaves bench`")
         with job.stages.timed("compare"):

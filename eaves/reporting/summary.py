@@ -8,6 +8,8 @@ from eaves.patterns.job import unused_warnings
 from eaves.report import GraphSummary, Report, WeightSummary
 from eaves.reporting.baseline import Baseline
 from eaves.reporting.html.subject import Subject
+from eaves.serving.carry import suggestion
+from eaves.targets import TARGETS
 from eaves.targets.base import Artifact
 from eaves.verify.plain import PlainComparison
 from eaves.verify.verifier import Verdict
@@ -38,6 +40,7 @@ def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison, bas
         return after.seconds / possible if possible else 1
 
     missing = job.target.warnings(speedup)
+    carry = suggestion(job.graph) if "carry" in TARGETS[job.options.target].options and not job.options.carry else None
     return Report(
         target=job.options.target,
         inputs={name: str(type_) for name, type_ in graph.input_types.items()},
@@ -59,10 +62,11 @@ def report_on(job: Optimizer, verdict: Verdict, comparison: PlainComparison, bas
         verification=verdict.verification,
         fallback=verdict.fallback,
         compilation=artifact.compilation,
+        served=artifact.served,
         profile=job.target.profile_name,
         measurement=comparison.measurement,
-        warnings=[*unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
-        notes=[*_notes_on_defaults(job), *verdict.notes, *artifact.notes, *comparison.notes],
+        warnings=[*_warnings_on_dims(job), *unused_warnings(patterns), *verdict.warnings, *artifact.warnings, *missing],
+        notes=[*_notes_on_defaults(job), *filter(None, [carry]), *verdict.notes, *artifact.notes, *comparison.notes],
     )
 
 
@@ -86,6 +90,17 @@ def _summary(job: Optimizer, graph: Graph, costs: Estimate, ops: dict[str, int])
         predicted_seconds=costs.seconds,
         predicted_memory_bytes=costs.weight_bytes + values,
     )
+
+
+def _warnings_on_dims(job: Optimizer) -> list[str]:
+    warnings = []
+    if empty := [name for name, shape in job.bindings.shapes.items() if 0 in shape]:
+        warnings.append(
+            f"a dim of 0 makes these inputs empty: {listed(empty)}. To let a dim vary, give it a range or a name"
+        )
+    if unranged := [name for name in job.bindings.unmentioned if name not in job.plan.ladders]:
+        warnings.append(f"dims says nothing of {listed(unranged)}, so nothing is compiled ahead: add a size or a range")
+    return warnings
 
 
 def _notes_on_defaults(job: Optimizer) -> list[str]:

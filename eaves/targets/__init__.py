@@ -31,7 +31,7 @@ class TargetSpec:
         return self.mark + self.suffixes[0]
 
 
-TARGET_OPTIONS = ("profile", "precision", "donate", "threads")
+TARGET_OPTIONS = ("profile", "precision", "donate", "carry", "threads")
 """The options that only some targets take."""
 
 _CPU = TargetSpec(
@@ -44,7 +44,7 @@ _CPU = TargetSpec(
 
 
 def _accelerators(platform: str, default: str, *chips: str) -> dict[str, TargetSpec]:
-    options = ("profile", "precision", "donate")
+    options = ("profile", "precision", "donate", "carry")
     spec = TargetSpec("eaves.targets.xla.target:AcceleratorTarget", _CPU.suffixes, options=options, platform=platform)
     attached = replace(spec, description=f"The attached {platform.upper()}, or else {default}", profile=default)
     return {platform: attached} | {name: replace(spec, profile=name) for name in chips}

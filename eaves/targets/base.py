@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eaves.frontends.bindings import Bindings
-from eaves.frontends.source import Dialect, Run, Source
+from eaves.frontends.source import CannotRunError, Dialect, Run, Source
 from eaves.options import Options
-from eaves.report import Compilation, Report
+from eaves.report import Compilation, Report, Served
 from eaves.targets import TARGETS
 from egraph.core.rule import Rule
 from egraph.cost.model import CostModel
@@ -20,6 +20,7 @@ from egraph.search import Outcome
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.graph import Graph
 from tensor_ir.ops.base import Op
+from tensor_ir.sizes.serving import Serving
 from tensor_ir.tied_weights import share_tied_weights
 
 if TYPE_CHECKING:
@@ -54,6 +55,10 @@ class Artifact(ABC):
         """To be checked against an original that the `Interpreter` runs, and so with its fixed draws."""
         return self.open()
 
+    def open_session(self, state: Mapping[str, Any]) -> Run:
+        """From these carried inputs on. A call leaves them out, and gives all outputs, the carried ones too."""
+        raise CannotRunError(f"target {self.target!r} has no sessions")
+
     @abstractmethod
     def save(self, path: Path, report: Report) -> list[Path]:
         """Write one of the target's formats, whole or not at all. Gives the files written."""
@@ -73,6 +78,11 @@ class Artifact(ABC):
     @property
     def compilation(self) -> Compilation:
         return Compilation(status="not_compiled")
+
+    @property
+    def served(self) -> Served | None:
+        """How it serves dynamic dims and carried values, if it has any and compiles for them."""
+        return None
 
     @property
     def warnings(self) -> list[str]:
@@ -106,6 +116,8 @@ class Target(Dialect, ABC):
     """The error that its own arithmetic may add."""
     passes_through = False
     """Whether it can leave an ONNX node as it is."""
+    has_buckets = False
+    """Whether it compiles for fixed shapes, and so cuts a range of sizes into buckets."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -135,7 +147,7 @@ class Target(Dialect, ABC):
         return self.costs()
 
     @abstractmethod
-    def build(self, outcome: Outcome) -> Artifact: ...
+    def build(self, outcome: Outcome, serving: Serving) -> Artifact: ...
 
     def spells_out(self, op: Op) -> bool:
         """Whether this composite is written as the nodes that it stands for, so that recognizing it changes nothing."""

@@ -1,5 +1,6 @@
 """Finding inputs that the model accepts, and what it gives for them."""
 
+import itertools
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir
 
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run
+from eaves.serving.plan import Plan
 from eaves.verify.saturating import can_saturate, saturating_inputs
 from eaves.verify.sizes import candidate_sizes
 from eaves.verify.values import InputMaker
@@ -16,7 +18,10 @@ from tensor_ir.binding import map_dims, sizes_from_shapes
 from tensor_ir.dims import SymbolicDim, evaluate_dim
 from tensor_ir.graph import Graph
 from tensor_ir.limits import MAX_CHECKED_BYTES, peak_bytes
+from tensor_ir.sizes.ranges import box_text
 from tensor_ir.types import BOOL, TensorType, is_float
+
+_STEP_LENGTHS = (1, 1, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,17 @@ class Sample:
 class Sampler:
     """The user's sample inputs, with generated ones for those that are missing. Each call draws new values."""
 
-    def __init__(self, graph: Graph, declared: Mapping[str, onnx_ir.Value], given: Mapping[str, Any]) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: Graph, declared: Mapping[str, onnx_ir.Value], given: Mapping[str, Any], plan: Plan | None = None
+    ) -> None:
+        self._graph, self._plan = graph, plan
         self._maker = InputMaker(graph, declared, given)
         self._given_sizes = given_sizes(graph, given)
+        self._first_sizes: dict[str, int] = {}
+        self.refused: dict[str, str] = {}
+        """The sizes within the ranges that the model did not run at, each with the cause."""
+        self.unsampled: list[str] = []
+        """The buckets that it ran nowhere in."""
         self.accepted: Mapping[str, Any] | None = None
         """The first inputs that the model ran on."""
 
@@ -51,18 +63,61 @@ class Sampler:
         return bool(self._maker.generated)
 
     def first(self, run: Run) -> Sample:
-        return self._first_accepted(run, 0, None)[0]
+        return self._first_accepted(run, 0, None, self._usual_sizes)[0]
+
+    @property
+    def _usual_sizes(self) -> dict[str, int]:
+        given, plan = self._given_sizes, self._plan
+        if plan is None or not plan.ladders:
+            return given
+        # With some of the sizes given, those that follow from them are left to be worked out.
+        leading = {name: size for name, size in plan.typical.items() if not given or name in plan.picker.leaders}
+        return leading | given
+
+    def inputs_at(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        return self._maker.make(sizes, 0)
 
     def samples(self, run: Run) -> list[Sample]:
         """One sample, and a second where other sizes, flags or overridden defaults may take another path."""
-        first, sizes = self._first_accepted(run, 0, None)
-        self.accepted = self.accepted or first.inputs
+        first, sizes = self._first_accepted(run, 0, None, self._usual_sizes)
+        self.accepted, self._first_sizes = self.accepted or first.inputs, sizes
         types = [(name, self._graph.input_types[name]) for name in self._maker.generated]
         varies = any(name in self._graph.defaults or _is_flag(type_) for name, type_ in types)
-        try:
-            return [first, self._first_accepted(run, 1, None if varies else sizes)[0]]
-        except CannotRunError:
-            return [first]
+        samples = [first]
+        with suppress(CannotRunError):
+            samples.append(self._first_accepted(run, 1, None if varies else sizes, self._usual_sizes)[0])
+        return samples + self._across_ranges(run)
+
+    def _across_ranges(self, run: Run) -> list[Sample]:
+        """Inside each bucket and at its edges or, without buckets, at the ends of the ranges."""
+        if self._plan is None or not self._plan.ladders:
+            return []
+        ranges, leaders = self._plan.ranges, self._plan.picker.leaders
+        ends = [{name: end(span) for name, span in ranges.items() if name in leaders} for end in (min, max)]
+        samples, self.unsampled = list[Sample](), []
+        for box, cases in self._plan.buckets or [({}, ends)]:
+            before = len(samples)
+            for round_, sizes in zip(itertools.cycle((0, 1)), cases):
+                try:
+                    samples.append(self._first_accepted(run, round_, None, sizes)[0])
+                except EndlessRunError:
+                    raise
+                except CannotRunError as error:
+                    self.refused[box_text(sizes)] = str(error.__cause__ or error)
+            self.unsampled += [box_text(box)] * (bool(box) and len(samples) == before)
+        return samples
+
+    def steps(self, run: Run) -> list[Sample]:
+        """A short session, each step on the outputs of the one before. It comes after `samples`."""
+        plan, steps = self._plan, list[Sample]()
+        if plan is None or not plan.carry:
+            return []
+        with suppress(CannotRunError):
+            for sizes in plan.picker.steps(self._first_sizes, plan.ranges, iter(_STEP_LENGTHS)):
+                kept = {name: steps[-1].outputs[out] for out, name in plan.carry.items()} if steps else {}
+                inputs = self.inputs_at(sizes) | kept
+                steps.append(Sample(inputs, run(inputs)))
+        return steps
 
     def saturating(self, run: Run, like: Sample) -> list[Sample]:
         """Variants of a sample, as far as the model takes them. The user's own values are left as they are."""
@@ -72,10 +127,13 @@ class Sampler:
                 samples.append(Sample(inputs, run(inputs), saturates=True))
         return samples
 
-    def _first_accepted(self, run: Run, round_: int, tried: Mapping[str, int] | None) -> tuple[Sample, dict[str, int]]:
+    def _first_accepted(
+        self, run: Run, round_: int, tried: Mapping[str, int] | None, given: Mapping[str, int]
+    ) -> tuple[Sample, dict[str, int]]:
         errors: list[CannotRunError] = []
-        for sizes in candidate_sizes(self._graph, self._given_sizes, round_):
-            if sizes != tried:
+        ranges = self._plan.ranges if self._plan else {}
+        for sizes in candidate_sizes(self._graph, given, round_):
+            if sizes != tried and all(span.holds(sizes[name]) for name, span in ranges.items()):
                 try:
                     self._require_room(sizes)
                     return self._best_values(run, sizes, round_), sizes
@@ -88,7 +146,9 @@ class Sampler:
         if not self.generates:
             raise errors[0] if errors else CannotRunError("the samples were tried already")
         cause = errors[0] if errors else "no size is small enough"
-        raise CannotRunError(f"it takes none of the generated inputs, so pass sample_inputs ({cause})")
+        raise CannotRunError(f"it takes none of the generated inputs, so pass sample_inputs ({cause})") from next(
+            iter(errors), None
+        )
 
     def _require_room(self, sizes: Mapping[str, int]) -> None:
         def size(dim: SymbolicDim) -> int:
@@ -122,6 +182,13 @@ class Sampler:
 
 def given_sizes(graph: Graph, given: Mapping[str, Any]) -> dict[str, int]:
     return sizes_from_shapes(graph, {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray)})
+
+
+def is_idle(graph: Graph) -> bool:
+    """Whether a dim of 0 leaves every input, or every output, without elements."""
+    sides = (graph.inputs, graph.outputs)
+    empty = [[isinstance(x.type, TensorType) and 0 in x.shape for x in side] for side in sides]
+    return any(empty[0]) and any(map(all, empty))
 
 
 def _is_flag(type_: object) -> bool:

@@ -10,7 +10,7 @@ from eaves.frontends.onnx_maps import map_in
 from eaves.frontends.source import CannotRunError
 from eaves.verify.roles import Role, input_roles
 from tensor_ir.binding import bind
-from tensor_ir.dims import static, substitute
+from tensor_ir.dims import is_static, static, substitute
 from tensor_ir.graph import Graph
 from tensor_ir.types import BOOL, Array, TensorType, is_float, is_integer
 
@@ -22,6 +22,10 @@ _WORDS = ("the", "Quick", "brown fox", "7", "")
 def _is_mask(name: str, type_: TensorType, role: Role) -> bool:
     # The name is the last resort: an op that Eaves does not look into hides what it does with a mask.
     return (type_.dtype == BOOL or role.mask or "mask" in name.lower()) and not role.divisor
+
+
+def _limit(role: Role, sizes: Mapping[str, int]) -> int | None:
+    return min((dim for limit in role.limits if isinstance(dim := substitute(limit, sizes), int)), default=None)
 
 
 class InputMaker:
@@ -54,7 +58,7 @@ class InputMaker:
 
     def make(self, sizes: Mapping[str, int], round_: int, tame: bool = False) -> dict[str, Any]:
         """Round 1 flips each flag and overrides the defaults. `tame` keeps floats in (0, 1) and integers in [0, 1]."""
-        inputs = dict(self._given)
+        inputs = {name: self._repeated(name, x, sizes) for name, x in self._given.items()}
         for name in self.generated:
             type_ = bind(self._graph.input_types[name], sizes)
             if name in self._graph.defaults:
@@ -66,13 +70,25 @@ class InputMaker:
                 if type_.size > MAX_ELEMENTS:
                     raise CannotRunError(f"input {name!r} is {type_}: over {MAX_ELEMENTS:,} elements are not generated")
                 role = self._roles[name]
-                limits = [dim for limit in role.limits if isinstance(dim := substitute(limit, sizes), int)]
-                values = self._tensor(name, type_, role, min(limits, default=None), round_, tame)
+                values = self._tensor(name, type_, role, _limit(role, sizes), round_, tame)
                 inputs[name] = np.asarray(values).astype(type_.dtype)
             else:
                 value = self._declared[name]
                 inputs[name] = self._undescribed(value.type, value.shape, round_)
         return inputs
+
+    def _repeated(self, name: str, given: Any, sizes: Mapping[str, int]) -> Any:
+        """A sample at other sizes. Its values suit the model better than generated ones would."""
+        type_ = self._graph.input_types.get(name)
+        if not isinstance(given, np.ndarray) or not isinstance(type_, TensorType):
+            return given
+        shape, role = static(bind(type_, sizes).shape), self._roles[name]
+        if shape == given.shape:
+            return given
+        if not given.size or not is_static(role.limits):
+            limit = _limit(role, sizes)
+            return np.asarray(self._tensor(name, type_.with_shape(shape), role, limit, 0, False)).astype(type_.dtype)
+        return given[np.ix_(*(np.arange(new) % old for new, old in zip(shape, given.shape, strict=True)))]
 
     def _tensor(self, name: str, type_: TensorType, role: Role, limit: int | None, round_: int, tame: bool) -> Any:
         shape, dtype = static(type_.shape), type_.dtype

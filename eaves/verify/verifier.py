@@ -1,6 +1,6 @@
 """Deciding which result to hand out: with all the rules, with the exact ones, or with none."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,10 +15,11 @@ from eaves.frontends.onnx.structure import source_name
 from eaves.frontends.onnx_interpreter import REFERENCE, Interpreter
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run, Source
 from eaves.report import Verification
+from eaves.serving.plan import Plan
 from eaves.targets.base import Artifact
 from eaves.verify.compare import Comparison, Difference, worst
 from eaves.verify.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
-from eaves.verify.samples import Sample, Sampler
+from eaves.verify.samples import Sample, Sampler, is_idle
 from eaves.verify.saturating import beyond_rounding
 from eaves.verify.stand_ins import evaluate_with_stand_ins
 from eaves.verify.translation import Audit
@@ -85,18 +86,27 @@ class _Reference:
     """Whether some nodes of the original run under `onnx.reference`."""
     fixed_draws: bool = False
     """Whether it runs node by node for the sake of its random ops."""
+    steps: Sequence[Sample] = ()
+    """Of a session, in order."""
 
 
 class Verifier:
     def __init__(
-        self, source: Source, graph: Graph, bindings: Bindings, tolerance: float | None, least: float = 0
+        self,
+        source: Source,
+        graph: Graph,
+        bindings: Bindings,
+        tolerance: float | None,
+        least: float = 0,
+        plan: Plan | None = None,
     ) -> None:
         """`graph` is the model as read. The default tolerance is at least `least`."""
         self._source, self._graph, self._constants = source, graph, bindings.constants
-        self.sampler = Sampler(graph, source.inputs, bindings.samples)
+        self.sampler = Sampler(graph, source.inputs, bindings.samples, plan)
+        self._carried = {*plan.carry.values()} if plan else set()
         # A quantized model rounds millions of values, so on any inputs, the user's too, a few are halfway.
         rounds = bindings.samples and quantizes_activations(graph)
-        self._redrawing = Sampler(graph, source.inputs, {}) if rounds else self.sampler
+        self._redrawing = Sampler(graph, source.inputs, {}, plan) if rounds else self.sampler
         self._compare = Comparison(
             max(default_tolerance(graph), least) if tolerance is None else tolerance,
             frozenset(random_outputs(graph)),
@@ -160,7 +170,8 @@ class Verifier:
                 raise
             # The session is gone once this returns, before anything is compiled.
             samples = self.sampler.samples(session)
-            return _Reference(original, samples + self.sampler.saturating(session, samples[0]), self._source.reference)
+            samples += self.sampler.saturating(session, samples[0])
+            return _Reference(original, samples, self._source.reference, steps=self.sampler.steps(session))
         except EndlessRunError as error:
             raise CannotRunError(f"nothing was compared: on generated inputs, {error}; pass sample_inputs") from None
         except OversizedRunError as error:
@@ -195,7 +206,7 @@ class Verifier:
                 raise
             return None
         self._notes.append(f"The model was checked node by node, as {onnx_runtime.NAME} does not load it: {cause}")
-        return _Reference(lambda: run, samples, name, by_node=True)
+        return _Reference(lambda: run, samples, name, by_node=True, steps=self.sampler.steps(run))
 
     def _with_fixed_draws(self, reference: _Reference) -> _Reference:
         """A reference whose random outputs can be compared, where there is one."""
@@ -210,7 +221,7 @@ class Verifier:
             return reference
         self._compare = replace(self._compare, random=frozenset())
         self._notes.append("For the check, the random ops of the original and of the result were fed the same draws.")
-        return replace(reference, open=lambda: run, samples=samples, fixed_draws=True)
+        return replace(reference, open=lambda: run, samples=samples, fixed_draws=True, steps=())
 
     def _mended(self, reference: _Reference, translator: Translator) -> bool:
         """Pass through the nodes that make the translation differ. Gives whether it matches now, and did not before."""
@@ -316,9 +327,18 @@ class Verifier:
         try:
             run = self._open(artifact, reference)
             first = self._difference(run, reference.samples)
-            return self._redrawn(run, reference, first) if first.may_be_a_tie and self._redrawing.generates else first
+            first = self._redrawn(run, reference, first) if first.may_be_a_tie and self._redrawing.generates else first
+            return first if first.problem else worst([first, *self._in_session(artifact, reference.steps)])
         except CannotRunError as error:
             return Difference(problem=f"the result cannot run: {error}")
+
+    def _in_session(self, artifact: Artifact, steps: Sequence[Sample]) -> Iterator[Difference]:
+        for number, step in enumerate(steps, 1):
+            if number == 1:
+                session = artifact.open_session({name: x for name, x in step.inputs.items() if name in self._carried})
+            outputs = session({name: x for name, x in step.inputs.items() if name not in self._carried})
+            difference = self._compare(outputs, step.outputs)
+            yield replace(difference, problem=difference.problem and f"at step {number}, {difference.problem}")
 
     def _redrawn(self, run: Run, reference: _Reference, first: Difference) -> Difference:
         """A tie belongs to the values drawn; a wrong rule shows on any."""
@@ -355,6 +375,10 @@ class Verifier:
         reasons = [doubt] if doubt else []
         if self._compare.random:
             reasons.append(f"random outputs cannot be compared: {listed(sorted(self._compare.random))}")
+        if is_idle(self._graph):
+            reasons.append("a dim of 0 leaves the model nothing to compute")
+        if reference is not None and (unsampled := self.sampler.unsampled):
+            reasons.append(f"the original ran at no size of these buckets: {'; '.join(unsampled)}")
         reason = "; ".join(reasons) or None
         verification = Verification(status="unchecked" if reason else "passed", reason=reason)
         warnings = [f"the result is unchecked: {reason}"] if reason else []
@@ -365,8 +389,14 @@ class Verifier:
                 "reference": reference.name,
                 "ran_on": _ran_on(artifact, reference),
                 "samples": [sample.shapes for sample in reference.samples if not sample.saturates],
+                "carried_steps": len(reference.steps),
             }
             verification = verification.model_copy(update=details)
+            for sizes, cause in list(self.sampler.refused.items())[-1:]:
+                others = f" and {count} other sizes" if (count := len(self.sampler.refused) - 1) else ""
+                warnings.append(f"nothing was compared at {sizes}{others}, as the original did not run: {cause}")
+            if self._carried and len(reference.steps) < 2:
+                warnings.append("no session was compared, only single calls")
             if blank := reference.samples[0].mostly_nan:
                 warnings.append(f"{listed(blank)} came out mostly NaN, which checks little: pass other sample_inputs")
         fallback = f"used {attempt.description}: {'; '.join(failures)}" if failures and attempt else None

@@ -1,7 +1,7 @@
 """From an e-graph to the cheapest graph in it: states the extraction problem, and builds its answer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
 from egraph.core.terms import ENode, Terms
@@ -12,6 +12,7 @@ from egraph.extract import ExtractionProblem, extract
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
 from tensor_ir.ops.leaves import ConstantOp
+from tensor_ir.weights import Weight
 
 _SECONDS_PER_NODE = 2e-8
 _SECONDS_PER_REWRITE = 4e-9
@@ -35,8 +36,9 @@ class Choice:
 class Chooser:
     """Each (class, form) is a class of the problem, and each offer for it a node."""
 
-    def __init__(self, graph: Graph, terms: Terms, pricing: Pricing) -> None:
-        self._graph, self._terms = graph, terms
+    def __init__(self, graph: Graph, terms: Terms, pricing: Pricing, stored: Set[Weight] = frozenset()) -> None:
+        """Weights that are `stored` anyway are not charged for."""
+        self._graph, self._terms, self._stored = graph, terms, stored
         self.states: dict[tuple[int, str], int] = {}
         self.ways: list[tuple[ENode | None, Offer]] = []
         self._owners: list[int] = []
@@ -87,7 +89,8 @@ class Chooser:
             if enode is None:
                 return offer.seconds
             if isinstance(enode.node.op, ConstantOp):
-                return offer.seconds + seconds_per_weight_byte * enode.node.tensor.nbytes
+                is_new = enode.node.op.weight not in self._stored
+                return offer.seconds + seconds_per_weight_byte * enode.node.tensor.nbytes * is_new
             return offer.seconds + _SECONDS_PER_NODE + _SECONDS_PER_REWRITE * bool(enode.rule)
 
         return ExtractionProblem(self._owners, self._children, [cost(*way) for way in self.ways], self._roots)

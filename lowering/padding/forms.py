@@ -19,7 +19,7 @@ from lowering.padding.values import (
 )
 from tensor_ir import build
 from tensor_ir.build import call
-from tensor_ir.dims import Dim, Shape, exact_quotient
+from tensor_ir.dims import Dim, Shape, exact_quotient, static
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import Op, permute
 from tensor_ir.ops.control import Store
@@ -176,7 +176,7 @@ def _appended(p: Padder, x: Padded, part: Padded, axis: int) -> Padded:
 def _pad(p: Padder, op: Pad, shape: Shape, x: Padded, fill: Padded) -> Padded:
     for axis, (low, high, dim) in enumerate(zip(op.low, op.high, shape, strict=True)):
         if (low, high) != (0, 0):
-            x = surrounded(p, x, axis, low, *p.axis(dim), fill.node)
+            x = surrounded(p, x, axis, low, p.axis(dim)[0], fill.node)
     return x
 
 
@@ -185,7 +185,7 @@ def surrounded(p: Padder, x: Padded, axis: int, low: Dim, run: Run, fill: Node |
     x, (least, most) = p.masked(p.plain(x, axis), [axis], fill), p.span(low)
     most = max(most, 0)
     node = extended(x.node, axis, most, max(run.room - max(least, 0) - x.room(axis), 0), fill)
-    whole = x.changed(node, axis, (Run(run.size, *node.shape[axis : axis + 1]),))
+    whole = x.changed(node, axis, (Run(run.size, static(node.shape)[axis]),))
     if least >= most:
         return p.resized(whole, axis, run)
     return taken(p, whole, axis, build.add(counting(run.room), p.value(most - low)), (run,))

@@ -39,7 +39,7 @@ def padded_graph(
 
     def axis(dim: Dim) -> Axis:
         name = symbol_name(dim)
-        return (Run(dim, spare[name]),) if name in spare else p.axis(dim)
+        return (Run(dim, spare[name]),) if name is not None and name in spare else p.axis(dim)
 
     inputs = [_parameter(node, tuple(map(axis, node.shape))) for node in graph.inputs]
     by_name, outputs = dict(zip(graph.input_types, inputs, strict=True)), []

@@ -21,7 +21,6 @@ from tensor_ir.ops.movement import Broadcast, Pad, Reshape, Slice
 from tensor_ir.sizes.ranges import Box, Span, span_of
 from tensor_ir.types import INT64, DType
 
-
 T = TypeVar("T")
 
 
@@ -200,7 +199,7 @@ class Padder:
     ) -> tuple[list[Padded], dict[Hashable, Axis]]:
         """With one layout for the axes that share a label, which have one true size. `None` leaves an axis alone."""
         values, layouts = list(values), {}
-        members = defaultdict(list)
+        members: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
         for position, own in enumerate(labels):
             for axis, label in enumerate(own):
                 members[label] += [(position, axis)] * (label is not None)

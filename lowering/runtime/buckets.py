@@ -11,6 +11,7 @@ from tensor_ir.binding import bind_graph, symbols_in
 from tensor_ir.dims import Dim, symbols
 from tensor_ir.errors import InvalidInputError, TypeRuleError
 from tensor_ir.graph import Graph
+from tensor_ir.limits import check_graph
 from tensor_ir.sizes.conditions import Conditions, linked_sizes
 from tensor_ir.sizes.ranges import Box, Span, box_text, fixed_sizes, point, span_of
 from tensor_ir.sizes.serving import Bucket, Serving, growing_dims
@@ -101,6 +102,7 @@ class Buckets:
                 graph = padded_graph(graph, box, self._kernels, spare, carry if growing == self.growing else {})
             except TypeRuleError as error:  # Such a box has few sizes, or none, at which the model runs.
                 raise CannotPadError(str(error)) from None
+            check_graph(graph)
         if carry:
             places = {out: list(graph.input_types).index(name) for out, name in carry.items()}
             names = sorted(graph.named_outputs, key=lambda name: places.get(name, len(graph.inputs)))

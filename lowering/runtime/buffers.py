@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -58,7 +58,8 @@ class _Owner:
 
 def corner(x: Any, shape: tuple[int, ...]) -> Array:
     """A view of the true elements of a padded array."""
-    return np.asarray(x)[(*map(slice, shape), ...)]
+    where: Any = (*map(slice, shape), ...)
+    return cast(Array, np.asarray(x)[where])
 
 
 def padded_to(x: Any, shape: tuple[int, ...], room: tuple[int, ...]) -> Array:

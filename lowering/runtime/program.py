@@ -16,7 +16,7 @@ from lowering.runtime.traced import call_traced
 from lowering.to_jax.compile import Compiler, compile_graph
 from lowering.to_jax.trace import argument_weights
 from tensor_ir.graph import Graph
-from tensor_ir.sizes.serving import Serving
+from tensor_ir.sizes.serving import PLAINLY, Serving
 from tensor_ir.types import Array, TensorType
 from tensor_ir.weights import Weight
 
@@ -32,9 +32,9 @@ class Program:
         graph: Graph,
         compiler: Compiler | None = None,
         settings: CompileSettings = ON_CPU,
-        serving: Serving | None = None,
+        serving: Serving = PLAINLY,
     ) -> None:
-        self.graph, self.settings, self.serving = graph, settings, serving or Serving()
+        self.graph, self.settings, self.serving = graph, settings, serving
         self.device_kind: str = device(settings.platform).device_kind
         self._runner = Runner(graph, compiler or partial(compile_graph, settings=settings), settings, self.serving)
         self.inputs: Mapping[str, TensorType] = MappingProxyType(self._runner.inputs)
@@ -73,6 +73,11 @@ class Program:
     def executables(self) -> list[Executable]:
         """What has been compiled so far and is still kept, oldest first."""
         return self._runner.executables
+
+    @property
+    def compiled_ahead(self) -> list[Executable]:
+        """Those of them that no call waited for."""
+        return self._runner.ahead
 
     def weight_values(self, weight: Weight) -> Array:
         """A weight of the graph, without computing or reading it again."""

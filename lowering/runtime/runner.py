@@ -85,6 +85,10 @@ class Runner:
             self._supply(executable)
 
     @property
+    def ahead(self) -> list[Executable]:
+        return list(self._ahead.values())
+
+    @property
     def executables(self) -> list[Executable]:
         return [*self._ahead.values(), *self._later.values()]
 

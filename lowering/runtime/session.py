@@ -64,7 +64,7 @@ class Session:
 
     @property
     def state(self) -> dict[str, Array]:
-        """A copy of the carried values, which `reset` takes. Before the first step it has only those that were given."""
+        """A copy of the carried values, which `reset` takes. Before the first step, only those that were given."""
         with self._turn:
             return {name: np.array(corner(x, self._shapes[name])) for name, x in self._arrays.items()}
 

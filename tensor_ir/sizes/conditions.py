@@ -119,11 +119,11 @@ def _meant_to_agree(node: Node) -> list[_Pair]:
     if isinstance(op, Broadcast):
         stretched = [(a, b) for a, b in zip(operands[0].shape, op.shape, strict=True) if a != 1]
         return [pair for a, b in stretched for pair in _broadcast_sides(b) or [(a, b)]]
-    if isinstance(op, GatherNd) and isinstance(columns := operands[1].op, Concat):
+    if isinstance(op, GatherNd) and operands[1].op == Concat(operands[1].rank - 1):
         # Indexing with a range of positions is how PyTorch's exporter reads a whole mask.
-        if columns.axis == operands[1].rank - 1 and len(operands[1].inputs) == operands[1].shape[-1]:
-            lengths = zip(operands[0].shape[op.batch_rank :], map(_counted, operands[1].inputs), strict=False)
-            return [(dim, length) for dim, length in lengths if length is not None and symbol_name(dim)]
+        columns = operands[1].inputs if len(operands[1].inputs) == operands[1].shape[-1] else ()
+        lengths = zip(operands[0].shape[op.batch_rank :], map(_counted, columns), strict=False)
+        return [(dim, length) for dim, length in lengths if length is not None and symbol_name(dim)]
     return _equal(node)
 
 

@@ -15,7 +15,7 @@ MAX_SIZE = 1 << 40
 _MOST_POINTS = 1 << 20
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})\s*")
 
-_ARRAY_FUNCTIONS = {
+_ARRAY_FUNCTIONS: Mapping[str, Any] = {
     "floordiv": lambda a, b: np.where(b == 0, 0, a // np.where(b == 0, 1, b)),
     "min": np.minimum,
     "max": np.maximum,

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensor_ir.dims import Dim, symbol_name
-from tensor_ir.graph import Graph
+from tensor_ir.graph import Graph, Node
 from tensor_ir.sizes.ranges import Box, Ladder
+from tensor_ir.types import TensorType
 
 MAX_BUCKETS = 64
 
@@ -25,6 +26,19 @@ class Serving:
     """Those that are compiled ahead. No two overlap."""
     carry: Mapping[str, str] = field(default_factory=dict)
     """For each carried output, the input that it is in the next call."""
+
+
+PLAINLY = Serving()
+"""With no ranges, and nothing carried."""
+
+
+def can_carry(before: Node, after: Node) -> bool:
+    """Whether this output can be this input in the next call."""
+    if not isinstance(before.type, TensorType) or not isinstance(after.type, TensorType):
+        return False
+    if (before.dtype, before.rank) != (after.dtype, after.rank):
+        return False
+    return all(a == b or symbol_name(a) is not None for a, b in zip(before.shape, after.shape, strict=True))
 
 
 def growing_dims(graph: Graph, carry: Mapping[str, str]) -> dict[str, Dim]:

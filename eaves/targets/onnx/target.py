@@ -27,6 +27,7 @@ from egraph.effort import FAST
 from egraph.search import Outcome, search, weight_budget
 from tensor_ir.graph import Graph, Node
 from tensor_ir.ops.base import Op
+from tensor_ir.sizes.serving import Serving
 
 
 class OnnxTarget(Target):
@@ -73,7 +74,7 @@ class OnnxTarget(Target):
     def spells_out(self, op: Op) -> bool:
         return Opset.of(self._model.model).lacks(op)
 
-    def build(self, outcome: Outcome) -> Artifact:
+    def build(self, outcome: Outcome, serving: Serving) -> Artifact:
         # With no rules the nodes stay as they are, so that the last fallback rests on neither reader nor writer.
         if outcome.graph is self._graph and self._model.original is not None:
             model = as_given(self._graph, self._model, self._constants)

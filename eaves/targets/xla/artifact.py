@@ -1,8 +1,9 @@
 """What an XLA target builds from a graph: a program on the attached device, or what can be had without one."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,33 @@ from eaves.files import replacing
 from eaves.frontends.fixed_draws import with_fixed_draws
 from eaves.frontends.source import CannotRunError, Run
 from eaves.options import Options
-from eaves.report import Compilation, Report
+from eaves.report import Compilation, Report, Served
 from eaves.targets.base import Artifact
 from eaves.targets.xla.device import Device, topology_of
 from eaves.units import scaled
 from egraph.cost.estimate import weight_bytes
 from egraph.search import Outcome
 from lowering.devices import CompileSettings, compiler_version
+from lowering.kernels.ffi import kernels_are_loaded
 from lowering.runtime.ahead import CompiledAhead, TooLargeError, compile_ahead
 from lowering.runtime.analysis import ExecutableStats
+from lowering.runtime.buckets import Buckets
 from lowering.runtime.native import fingerprint
 from lowering.runtime.program import Program
 from lowering.to_jax.compile import donated_positions, has_cudnn_attention
 from lowering.to_jax.device_trace import CUDNN_ATTENTION_CALLS
 from lowering.to_jax.export import export_graph, self_contained
 from lowering.to_jax.trace import draws_random
-from tensor_ir.binding import symbols_in
 from tensor_ir.errors import InvalidInputError, UnsupportedModelError, listed
+from tensor_ir.graph import Graph
+from tensor_ir.sizes.serving import Serving
 from tensor_ir.types import Array
 from tensor_ir.weights import Weight
 
+_MEMORY = attrgetter("memory_bytes")
 
-def _run(program: Program, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+
+def _run(program: Run, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
         return program(inputs)
     except InvalidInputError as error:
@@ -47,19 +53,21 @@ def _run(program: Program, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
 class XlaArtifact(Artifact):
     """Compiled for the attached device, and run there."""
 
-    def __init__(self, outcome: Outcome, options: Options, device: Device | None = None) -> None:
+    def __init__(self, outcome: Outcome, serving: Serving, options: Options, device: Device | None = None) -> None:
         super().__init__(outcome, options.target)
         platform = device.chip.platform if device else "cpu"
         exact = options.numerics == "exact"
-        self.settings = CompileSettings(platform, options.precision, options.donate, options.threads, exact)
-        self._device = device
+        donate = tuple(dict.fromkeys([*options.donate, *serving.carry.values()]))
+        self.settings = CompileSettings(platform, options.precision, donate, options.threads, exact)
+        self._device, self._serving = device, serving
+        self._buckets = Buckets(self.graph, serving, donate, platform == "cpu" and kernels_are_loaded())
         if device is None or device.attached:
             _ = self.program
 
     @cached_property
     def program(self) -> Program:
         try:
-            return Program(self.graph, settings=self.settings)
+            return Program(self.graph, settings=self.settings, serving=self._serving)
         except RuntimeError as error:
             if self._device is None or "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -82,7 +90,18 @@ class XlaArtifact(Artifact):
     def open_by_node(self, time_limit: float | None) -> Run:
         if not draws_random(self.graph):
             return self.open()
-        return partial(_run, Program(with_fixed_draws(self.graph), settings=self._checked.settings))
+        buckets = tuple(replace(bucket, graph=with_fixed_draws(bucket.graph)) for bucket in self._serving.buckets)
+        serving = replace(self._serving, buckets=buckets)
+        return partial(_run, Program(with_fixed_draws(self.graph), settings=self._checked.settings, serving=serving))
+
+    def open_session(self, state: Mapping[str, Any]) -> Run:
+        session, carry = self._checked.session(state), self._serving.carry
+
+        def step(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+            outputs, kept = session(inputs), session.state
+            return {name: kept[carry[name]] if name in carry else outputs[name] for name in self._checked.outputs}
+
+        return partial(_run, step)
 
     def weight_values(self, weight: Weight) -> Array:
         return self.program.weight_values(weight)
@@ -91,7 +110,9 @@ class XlaArtifact(Artifact):
         suffix = path.suffix.lower()
         with replacing(path) as file:
             if suffix == ".eaves":
-                write_bundle(file, self.graph, self.settings, report, self.weight_values, self.executable)
+                write_bundle(
+                    file, self.graph, self.settings, report, self.weight_values, self.executables, self._serving
+                )
             else:
                 file.write(self_contained(self.graph, self.weight_values, self.settings, as_text=suffix == ".mlir"))
         return [path]
@@ -107,20 +128,32 @@ class XlaArtifact(Artifact):
     def compiled_text(self) -> str | None:
         return next((executable.compiled.as_text() for executable in self.program.executables), None)
 
-    def executable(self) -> tuple[dict[str, str], bytes] | None:
+    def executables(self) -> tuple[dict[str, str], Mapping[Graph, bytes]] | None:
         """What a bundle carries, after the fingerprint of where it can be loaded."""
-        if self.program.polymorphic:
-            return None
-        data = executable_bytes(self.graph, self.program.executables[0].compiled, self.settings)
-        return None if data is None else (fingerprint(self.settings), data)
+        compiled = {each.variant.graph: each.compiled for each in self.program.compiled_ahead}
+        written = {graph: data for graph, x in compiled.items() if (data := executable_bytes(graph, x, self.settings))}
+        return (fingerprint(self.settings), written) if written else None
 
     @property
     def compilation(self) -> Compilation:
-        executables, kind = self.program.executables, self.program.device_kind
+        executables, kind = self.program.compiled_ahead or self.program.executables[:1], self.program.device_kind
         if not executables:
-            return self._compilation(kind, reason="dynamic dims are compiled on the first call at each shape")
-        return self._compilation(
-            kind, ExecutableStats.of(executables[0].compiled, self.settings.platform), executables[0].seconds
+            return self._compilation(kind, reason="dims without a range are compiled on a bucket's first call")
+        analyses = (ExecutableStats.of(each.compiled, self.settings.platform) for each in executables)
+        return self._compilation(kind, max(analyses, key=_MEMORY), sum(each.seconds for each in executables))
+
+    @property
+    def served(self) -> Served | None:
+        serving, buckets = self._serving, self._buckets
+        if not buckets.symbols and not serving.carry:
+            return None
+        boxes = [bucket.box for bucket, _ in buckets.ahead()] if buckets.obstacle else [x.box for x in serving.buckets]
+        return Served(
+            ranges={name: str(ladder.whole) for name, ladder in serving.ladders.items()},
+            growing=[name for name in buckets.symbols if name not in serving.ladders],
+            buckets=[{name: str(box[name]) for name in buckets.symbols} for box in boxes],
+            exact_because=buckets.obstacle,
+            carry=dict(serving.carry),
         )
 
     def _compilation(
@@ -136,11 +169,14 @@ class XlaArtifact(Artifact):
     def warnings(self) -> list[str]:
         warnings, names = [], list(self.graph.input_types)
         reused = {names[position] for position in donated_positions(self.graph, self.settings.donate)}
+        reused.update(self._serving.carry.values())
         if unused := [name for name in self.settings.donate if name not in reused]:
             warnings.append(
                 f"these inputs are not updated in place, as no output of the same shape and dtype is left: "
-                f"{listed(unused)}. A cache needs a fixed length for that"
+                f"{listed(unused)}. For a cache that grows, use carry"
             )
+        if obstacle := self._buckets.obstacle:
+            warnings.append(f"{obstacle} cannot ignore padding, so the first call at each set of shapes compiles")
         needed = self.compilation.memory_bytes or weight_bytes(self.graph)
         if self._device and needed > self._device.profile.memory_bytes:
             warnings.append(
@@ -160,48 +196,51 @@ class DetachedArtifact(XlaArtifact):
     """For a device that is not attached. Its graph is checked on the CPU, under the CPU's name."""
 
     _device: Device
-    ahead: CompiledAhead | None = None
+    ahead: Mapping[Graph, CompiledAhead] = {}
     _not_compiled: str | None = None
 
     def finish(self) -> None:
         platform, chip = self.settings.platform, self._device.chip
         if not compiler_version(platform):
             self._not_compiled = f"the {platform!r} extra is not installed (eaves[{platform}])"
-        elif symbols_in(tuple(self.graph.input_types.values())):
-            self._not_compiled = "some dims are dynamic: fix them with input_shapes (--input-shape)"
+        elif not (graphs := [variant.graph for _, variant in self._buckets.ahead()]):
+            self._not_compiled = "some dims are dynamic: give them sizes or ranges with dims (--dim)"
         else:
             cudnn = chip.gpu is not None and has_cudnn_attention(chip.gpu.compute_capability)
             try:
-                self.ahead = compile_ahead(self.graph, self.settings, topology_of(chip), cudnn)
+                self.ahead = {x: compile_ahead(x, self.settings, topology_of(chip), cudnn) for x in graphs}
             except TooLargeError as error:
                 self._not_compiled = f"the model exceeds the device's memory: {error}"
 
     @cached_property
     def _checked(self) -> Program:
-        return Program(self.graph)
+        donate = tuple(self._serving.carry.values())
+        return Program(self.graph, settings=CompileSettings(donate=donate), serving=self._serving)
 
     def weight_values(self, weight: Weight) -> Array:
         """Those that were verified, if any were: the source's may have changed since."""
         return self._checked.weight_values(weight) if "_checked" in vars(self) else weight.load()
 
     def compiled_text(self) -> str | None:
-        return self.ahead.text if self.ahead else None
+        return next((each.text for each in self.ahead.values()), None)
 
-    def executable(self) -> tuple[dict[str, str], bytes] | None:
-        if self.ahead is None or self._needs_the_card:
+    def executables(self) -> tuple[dict[str, str], Mapping[Graph, bytes]] | None:
+        if not self.ahead or self._needs_the_card:
             return None
-        return fingerprint(self.settings, self.ahead.device_kind), self.ahead.executable
+        where = fingerprint(self.settings, self.compilation.device_kind)
+        return where, {graph: each.executable for graph, each in self.ahead.items()}
 
     @property
     def _needs_the_card(self) -> bool:
         """cuDNN builds its attention kernels only on the card."""
-        return self.ahead is not None and any(name in self.ahead.text for name in CUDNN_ATTENTION_CALLS)
+        return any(name in each.text for each in self.ahead.values() for name in CUDNN_ATTENTION_CALLS)
 
     @property
     def compilation(self) -> Compilation:
-        if self.ahead is None:
+        if not (compiled := list(self.ahead.values())):
             return self._compilation(None, reason=self._not_compiled)
-        return self._compilation(self.ahead.device_kind, self.ahead.analysis, self.ahead.seconds, ahead_of_time=True)
+        largest, seconds = max((x.analysis for x in compiled), key=_MEMORY), sum(x.seconds for x in compiled)
+        return self._compilation(compiled[0].device_kind, largest, seconds, ahead_of_time=True)
 
     @property
     def warnings(self) -> list[str]:
@@ -209,7 +248,7 @@ class DetachedArtifact(XlaArtifact):
             f"nothing was compiled for {self._device.chip.name}, since {self._not_compiled}. "
             "The result holds the optimized graph and its StableHLO"
         )
-        return [outcome] * (self.ahead is None) + super().warnings
+        return [outcome] * (not self.ahead) + super().warnings
 
     @property
     def notes(self) -> list[str]:

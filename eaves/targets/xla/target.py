@@ -20,6 +20,7 @@ from egraph.search import Outcome
 from lowering.kernels.library import Library, find_library
 from tensor_ir.errors import InvalidOptionError, UnsupportedModelError, unknown_name
 from tensor_ir.graph import Graph
+from tensor_ir.sizes.serving import Serving
 from tensor_ir.types import TensorType
 
 _TOLERANCES = {"tf32": 1e-2, "bfloat16": 5e-2}
@@ -30,6 +31,7 @@ class _XlaTarget(Target):
     families = frozenset({"layout", "algorithm"})
     plain_contender = "plain_xla"
     runs_stablehlo = True
+    has_buckets = True
 
     def read(self, source: Source, bindings: Bindings) -> Graph:
         graph = super().read(source, bindings)
@@ -65,10 +67,10 @@ class CpuTarget(_XlaTarget):
         costs.settle(lambda: search(costs))
         return costs
 
-    def build(self, outcome: Outcome) -> Artifact:
+    def build(self, outcome: Outcome, serving: Serving) -> Artifact:
         from eaves.targets.xla.artifact import XlaArtifact
 
-        return XlaArtifact(outcome, self.options)
+        return XlaArtifact(outcome, serving, self.options)
 
     def warnings(self, speedup: Callable[[Sequence[Rule]], float]) -> list[str]:
         lost = [rule for rule in self.select_rules(self.families | {"kernels"}) if rule not in self.rules]
@@ -90,7 +92,7 @@ class AcceleratorTarget(_XlaTarget):
     def costs(self) -> CostModel:
         return Accelerator(self.device.profile, self.options.precision)
 
-    def build(self, outcome: Outcome) -> Artifact:
+    def build(self, outcome: Outcome, serving: Serving) -> Artifact:
         from eaves.targets.xla.artifact import DetachedArtifact, XlaArtifact
 
-        return (XlaArtifact if self.attached else DetachedArtifact)(outcome, self.options, self.device)
+        return (XlaArtifact if self.attached else DetachedArtifact)(outcome, serving, self.options, self.device)

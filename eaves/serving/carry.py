@@ -1,0 +1,79 @@
+"""Which outputs are the next call's inputs."""
+
+import re
+from collections.abc import Mapping
+
+from tensor_ir.errors import InvalidOptionError, listed, unknown_name
+from tensor_ir.graph import Graph, Node
+from tensor_ir.sizes.serving import can_carry
+from tensor_ir.types import TensorType
+
+_CUSTOMS = (
+    ("present.*", "past_key_values.*"),
+    ("present*", "past*"),
+    *((f"{prefix}*", "*") for prefix in ("new_", "next_", "updated_", "out_", "output_")),
+    ("out_*", "in_*"),
+    ("*_out", "*_in"),
+    *((f"*{suffix}", "*") for suffix in ("_out", "_next", "_new", "N", "n")),
+    ("*n", "*0"),
+)
+"""How exporters and streaming models name such pairs."""
+
+
+def carried(graph: Graph, patterns: Mapping[str, str]) -> dict[str, str]:
+    """The input of each output that the `carry` option names. Each `*` stands for the same text on both sides."""
+    carry: dict[str, str] = {}
+    for source, target in patterns.items():
+        if source not in graph.named_outputs and source.count("*") != target.count("*"):
+            raise InvalidOptionError(f"carry: {source!r} and {target!r} must have the same number of *")
+        if not (pairs := _matching(graph, source, target)):
+            raise InvalidOptionError(f"carry: {unknown_name('output', source, graph.named_outputs)}")
+        for output, name in pairs.items():
+            if name not in graph.named_inputs:
+                raise InvalidOptionError(f"carry: for {output!r}, {unknown_name('input', name, graph.named_inputs)}")
+            if carry.setdefault(output, name) != name or [*carry.values()].count(name) > 1:
+                raise InvalidOptionError(f"carry: output {output!r} and input {name!r} may each be in one pair only")
+            before, after = graph.named_inputs[name], graph.named_outputs[output]
+            if not can_carry(before, after):
+                raise InvalidOptionError(
+                    f"carry: output {output!r} is {after.type}, but input {name!r} is {before.type}. "
+                    "Give a dim that grows a range or a name, not one size"
+                )
+    return carry
+
+
+def _matching(graph: Graph, source: str, target: str) -> dict[str, str]:
+    if source in graph.named_outputs:
+        return {source: target}
+    # Runs of stars would make the expression backtrack, and mean nothing.
+    if source.count("*") > 3:
+        raise InvalidOptionError(f"carry: {source!r} may have three * at most")
+    expression, (first, *rest) = re.compile("(.*)".join(map(re.escape, source.split("*"))), re.S), target.split("*")
+    matches = filter(None, map(expression.fullmatch, graph.named_outputs))
+    return {each[0]: first + "".join(map(str.__add__, each.groups(), rest)) for each in matches}
+
+
+def suggestion(graph: Graph) -> str | None:
+    """A note, where the names and the types suggest pairs."""
+    for source, target in _CUSTOMS:
+        pairs = {out: name for out, name in _matching(graph, source, target).items() if name in graph.named_inputs}
+        ends = [(graph.named_inputs[name], graph.named_outputs[out]) for out, name in pairs.items()]
+        if ends and all(_is_state(*pair) for pair in ends):
+            carry = {source: target} if pairs == _matching(graph, source, target) else pairs
+            flags = " ".join(f"--carry {f'{out}={name}'!r}" for out, name in list(carry.items())[:3])
+            growing = "" if all(can_carry(*pair) for pair in ends) else ", and give the dim that grows a range"
+            return (
+                f"These outputs look like the next call's inputs: {listed(pairs)}. To keep them on the device in "
+                f"program.session(), pass carry={carry} ({flags}){growing}."
+            )
+    return None
+
+
+def _is_state(before: Node, after: Node) -> bool:
+    """Also a cache that was given one size, and so is longer on one axis when it comes out."""
+    if can_carry(before, after):
+        return True
+    if not isinstance(before.type, TensorType) or not isinstance(after.type, TensorType):
+        return False
+    alike = (before.dtype, before.rank) == (after.dtype, after.rank)
+    return alike and sum(a != b for a, b in zip(before.shape, after.shape, strict=True)) == 1
