@@ -1,19 +1,27 @@
-"""Timing an optimized model beside the original."""
+"""Timing an optimized model, or a saved bundle, beside the original."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from eaves.frontends.opening import Model
-from eaves.frontends.source import CannotRunError, Run
+from eaves.frontends.bindings import sample_arrays
+from eaves.frontends.opening import Model, open_source
+from eaves.frontends.source import CannotRunError, Run, Source
 from eaves.options import Options
 from eaves.pipeline import Job
 from eaves.report import Record, Report, Timing
-from eaves.reporting.comparison import comparison_of, original_call
+from eaves.reporting.comparison import comparison_of
+from eaves.serving.plan import Plan, plan_of
+from eaves.serving.workloads import MAX_CALLS, Workload, generation, stream
 from eaves.stages import Progress
 from eaves.timing import time_in_turns, timing_of
-from tensor_ir.binding import symbols_in
-from tensor_ir.errors import InvalidOptionError, UnsupportedModelError
+from eaves.verify.samples import Sample, Sampler, given_sizes
+from tensor_ir.errors import InvalidInputError, InvalidOptionError, UnsupportedModelError, listed
+from tensor_ir.graph import Graph
+
+_Start = Callable[[Mapping[str, Any]], Run]
 
 
 class Benchmark(Record):
@@ -23,46 +31,126 @@ class Benchmark(Record):
     speedups: dict[str, float]
     """The result's speed over each of the others, by their medians."""
     shapes: dict[str, list[int]]
-    """Of the inputs that were timed."""
+    """Of the inputs that were timed, or of the first ones."""
+    workload: str = "one call"
+    """What each timing is of."""
     notes: list[str]
-    report: Report
+    report: Report | None
+    """Null for a bundle."""
 
 
 def bench(
-    model: Model, target: str = "cpu", *, runs: int = 15, progress: Progress | None = None, **options: Any
+    model: Model,
+    target: str = "cpu",
+    *,
+    runs: int = 15,
+    requests: int | None = None,
+    steps: int | None = None,
+    against: Model | None = None,
+    progress: Progress | None = None,
+    **options: Any,
 ) -> Benchmark:
-    """Optimize a model as `optimize` does, then time the original and the result on the same inputs."""
+    """Optimize a model as `optimize` does, then time the original and the result on the same inputs.
+
+    Each run is one call, or so many `requests` of mixed shapes, or so many `steps` of a session. The model may
+    be a saved bundle, which is timed as it is: alone, or `against` its original.
+    """
     if runs < 1:
         raise InvalidOptionError(f"runs must be at least 1, not {runs}")
-    checked = Options.model_validate({"target": target, **options})
+    if not all(count is None or 1 <= count <= MAX_CALLS for count in (requests, steps)) or (requests and steps):
+        raise InvalidOptionError(f"give either requests or steps, as a number from 1 to {MAX_CALLS:,}")
+    checked, race = Options.model_validate({"target": target, **options}), _Race(runs, requests, steps, progress)
+    if isinstance(model, str | PathLike) and Path(model).suffix.lower() == ".eaves":
+        return _of_bundle(Path(model), against, checked, race)
+    if against is not None:
+        raise InvalidOptionError("against is for a bundle: a model is timed against itself")
     job = Job(model, checked.model_copy(update={"compare": False}), progress)  # The report gets the times below.
     if not job.target.attached:
         raise InvalidOptionError(f"target {target!r} cannot be timed, since no such device is attached")
+    race.choose(job.graph, job.plan, job.verifier.sampler, job.bindings.samples)
     result = job.run()
-    if progress is not None:
-        progress("bench")
-    contenders: dict[str, Run] = {}
-    notes, report = [], result.report
-    try:
-        ours = result.artifact.open(optimized=True)
-        if job.target.plain_contender:
-            contenders[job.target.plain_contender] = job.build(job.search([])).open(optimized=True)
-        sample = job.verifier.sampler.first(ours)
-    except CannotRunError as error:
-        raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None
-    contenders["eaves"] = ours
-    calls: dict[str, Callable[[], object]] = {name: partial(run, sample.inputs) for name, run in contenders.items()}
-    try:
-        calls = {job.source.contender: original_call(job, sample.inputs)[0], **calls}
-    except CannotRunError as error:
-        notes.append(str(error))
-        report = report.not_compared(str(error)) if checked.compare else report
-    if symbols_in(tuple(job.graph.input_types.values())) and not job.options.sample_inputs:
-        notes.append("Dynamic dims were timed at small generated sizes: pass sample_inputs for real ones")
-    times = time_in_turns(calls, runs)
-    if checked.compare and job.source.contender in times:
-        comparison = comparison_of(job, report, sample, times[job.source.contender], times["eaves"])
-        report = report.model_copy(update={"comparison": comparison})
-    timings = {name: timing_of(seconds) for name, seconds in times.items()}
-    speedups = {name: timing.median / timings["eaves"].median for name, timing in timings.items() if name != "eaves"}
-    return Benchmark(timings=timings, speedups=speedups, shapes=sample.shapes, notes=notes, report=report)
+    artifacts = {name: job.build(job.search([])) for name in filter(None, [job.target.plain_contender])}
+    artifacts["eaves"] = result.artifact
+    ours = {name: (x.open(optimized=True), partial(_session, x)) for name, x in artifacts.items()}
+    times, report = race.run(job.source, job.bindings.constants, ours), result.report
+    if checked.compare and not (requests or steps):
+        if theirs := times.get(job.source.contender):
+            comparison = comparison_of(job, report, race.sample, theirs, times["eaves"])
+            report = report.model_copy(update={"comparison": comparison})
+        else:
+            report = report.not_compared(race.notes[-1])
+    return race.outcome(times, report)
+
+
+def _session(artifact: Any, state: Mapping[str, Any]) -> Run:
+    session: Run = artifact.program.session(state)
+    return session
+
+
+def _of_bundle(path: Path, against: Model | None, options: Options, race: "_Race") -> Benchmark:
+    from eaves.bundle.read import load  # It imports JAX.
+
+    if given := [x for x, value in options if value != Options.model_fields[x].default and x not in _OF_BUNDLES]:
+        raise InvalidOptionError(f"a bundle is already optimized: leave out {listed(given)}")
+    race.announce("load")
+    program = load(path, threads=options.threads)
+    graph, samples = program.graph, sample_arrays(program.inputs, options.sample_inputs)
+    plan = plan_of(graph, program.serving)
+    race.choose(graph, plan, Sampler(graph, {}, samples, plan), samples)
+    source = None if against is None else open_source(against)
+    return race.outcome(race.run(source, {}, {"eaves": (program, program.session)}), None)
+
+
+_OF_BUNDLES = ("sample_inputs", "threads")
+
+
+class _Race:
+    def __init__(self, runs: int, requests: int | None, steps: int | None, progress: Progress | None) -> None:
+        self._runs, self._requests, self._steps = runs, requests, steps
+        self.announce: Progress = progress or (lambda stage: None)
+        self.notes: list[str] = []
+        self._workload: Workload | None = None
+
+    def choose(self, graph: Graph, plan: Plan, sampler: Sampler, samples: Mapping[str, Any]) -> None:
+        """Before the work, so that a workload that cannot be had is refused at once."""
+        self._sampler, sizes = sampler, plan.typical | given_sizes(graph, samples)
+        if self._requests:
+            self._workload = stream(plan, sampler, self._requests)
+        elif self._steps:
+            self._workload = generation(plan, sampler, dict.fromkeys(plan.picker.symbols, 1) | sizes, self._steps)
+        elif {*plan.picker.leaders} - sizes.keys():
+            self.notes.append("Dynamic dims were timed at small generated sizes: pass sample_inputs for real ones")
+
+    def run(
+        self, source: Source | None, constants: Mapping[str, Any], ours: Mapping[str, tuple[Run, _Start]]
+    ) -> dict[str, list[float]]:
+        self.announce("bench")
+        try:
+            workload = self._workload or Workload([self._sampler.first(ours["eaves"][0]).inputs], "one call")
+        except (CannotRunError, InvalidInputError) as error:
+            raise UnsupportedModelError(f"the model cannot be timed, since it does not run here: {error}") from None
+        self._workload, self.sample = workload, Sample(workload.calls[0], {})
+        calls = {
+            x: workload.in_sessions(start) if workload.carry else workload.by(run) for x, (run, start) in ours.items()
+        }
+        if source is not None:
+            try:
+                original = source.open(optimized=True)
+                calls = {source.contender: workload.by(lambda inputs: original({**inputs, **constants})), **calls}
+                calls[source.contender]()
+            except CannotRunError as error:
+                calls.pop(source.contender, None)
+                self.notes.append(f"{source.runtime} cannot run the original model: {error}")
+        return time_in_turns(calls, self._runs)
+
+    def outcome(self, times: Mapping[str, list[float]], report: Report | None) -> Benchmark:
+        assert self._workload is not None
+        timings = {name: timing_of(seconds) for name, seconds in times.items()}
+        return Benchmark(
+            timings=timings,
+            speedups={name: x.median / timings["eaves"].median for name, x in timings.items() if name != "eaves"},
+            shapes=self.sample.shapes,
+            workload=self._workload.description,
+            notes=self.notes,
+            report=report,
+        )

@@ -12,6 +12,7 @@ from eaves.options import Options
 from tensor_ir.binding import as_input
 from tensor_ir.errors import InvalidInputError, InvalidOptionError, MissingShapesError, unknown_name
 from tensor_ir.sizes.ranges import Span
+from tensor_ir.types import Array, TensorType
 
 Shape: TypeAlias = tuple[int | str, ...]
 
@@ -98,6 +99,16 @@ def _with_dims(
     said = {name: name for name in given} | said
     said = {name: size if isinstance(size := given.get(str(dim)), int) else dim for name, dim in said.items()}
     return asked, said, {name: sizes for name, sizes in given.items() if not isinstance(sizes, int)}
+
+
+def sample_arrays(types: Mapping[str, TensorType], given: Mapping[str, Any]) -> dict[str, Array]:
+    """For a program, whose inputs are all numeric."""
+    try:
+        for name in given.keys() - types.keys():
+            raise InvalidInputError(unknown_name("input", name, types))
+        return {name: as_input(name, value, types[name].dtype, convert=True) for name, value in given.items()}
+    except InvalidInputError as error:
+        raise InvalidOptionError(f"sample_inputs: {error}") from None
 
 
 def _arrays(option: str, given: Mapping[str, Any], declared: Mapping[str, onnx_ir.Value]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tensor_ir.errors import InvalidOptionError, TypeRuleError
 from tensor_ir.graph import Graph
 from tensor_ir.sizes.conditions import linked_sizes
 from tensor_ir.sizes.ranges import Box, Ladder, Span, box_text, span_of
-from tensor_ir.sizes.serving import MAX_BUCKETS
+from tensor_ir.sizes.serving import MAX_BUCKETS, Serving
 
 _FEW_BUCKETS = 12
 _WORTH_A_STEP = math.log(1.5)
@@ -47,7 +47,7 @@ def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: 
         ladders |= {name: Ladder(ranges[name].low, steps) for name, steps in bindings.steps.items() if name in ranges}
     if not ranges or ranges.keys() != {*picker.symbols}:
         ladders |= {name: _ladder(span, 4) for name, span in ranges.items() if costs and name not in bindings.steps}
-        return Plan(picker, carry, ladders, [], {name: sum(span) // 2 for name, span in ranges.items()})
+        return Plan(picker, carry, ladders, [], _middles(ranges))
     typical, minor = _checked(graph, picker, ranges), set[str]()
     if costs is not None:
         spreads = _spreads(graph, picker, ranges, costs)
@@ -64,6 +64,17 @@ def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: 
         if all(low <= high for low, high in box.values()) and (cases := picker.cases(box)):
             buckets.append((box, cases))
     return Plan(picker, carry, ladders, buckets, typical)
+
+
+def plan_of(graph: Graph, serving: Serving) -> Plan:
+    """For a program that is built already, and has no buckets left to verify."""
+    picker, ranges = SizePicker(graph, serving.carry), {name: x.whole for name, x in serving.ladders.items()}
+    typical = picker.inside(ranges) if ranges.keys() == {*picker.symbols} else None
+    return Plan(picker, serving.carry, serving.ladders, [], typical or _middles(ranges))
+
+
+def _middles(ranges: Box) -> Sizes:
+    return {name: sum(span) // 2 for name, span in ranges.items()}
 
 
 def _ranges(graph: Graph, bindings: Bindings, picker: SizePicker) -> dict[str, Span]:

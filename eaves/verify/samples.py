@@ -1,7 +1,7 @@
 """Finding inputs that the model accepts, and what it gives for them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -74,8 +74,8 @@ class Sampler:
         leading = {name: size for name, size in plan.typical.items() if not given or name in plan.picker.leaders}
         return leading | given
 
-    def inputs_at(self, sizes: Mapping[str, int]) -> dict[str, Any]:
-        return self._maker.make(sizes, 0)
+    def inputs_at(self, sizes: Mapping[str, int], without: Collection[str] = ()) -> dict[str, Any]:
+        return self._maker.make(sizes, 0, without=without)
 
     def samples(self, run: Run) -> list[Sample]:
         """One sample, and a second where other sizes, flags or overridden defaults may take another path."""
@@ -115,7 +115,7 @@ class Sampler:
         with suppress(CannotRunError):
             for sizes in plan.picker.steps(self._first_sizes, plan.ranges, iter(_STEP_LENGTHS)):
                 kept = {name: steps[-1].outputs[out] for out, name in plan.carry.items()} if steps else {}
-                inputs = self.inputs_at(sizes) | kept
+                inputs = self.inputs_at(sizes, kept) | kept
                 steps.append(Sample(inputs, run(inputs)))
         return steps
 

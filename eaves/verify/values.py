@@ -1,6 +1,6 @@
 """Generated input values that make sense to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,10 +56,12 @@ class InputMaker:
 
         return list(filter(is_plain, self.generated))
 
-    def make(self, sizes: Mapping[str, int], round_: int, tame: bool = False) -> dict[str, Any]:
+    def make(
+        self, sizes: Mapping[str, int], round_: int, tame: bool = False, without: Collection[str] = ()
+    ) -> dict[str, Any]:
         """Round 1 flips each flag and overrides the defaults. `tame` keeps floats in (0, 1) and integers in [0, 1]."""
-        inputs = {name: self._repeated(name, x, sizes) for name, x in self._given.items()}
-        for name in self.generated:
+        inputs = {name: self._repeated(name, x, sizes) for name, x in self._given.items() if name not in without}
+        for name in [name for name in self.generated if name not in without]:
             type_ = bind(self._graph.input_types[name], sizes)
             if name in self._graph.defaults:
                 default = self._graph.defaults[name]

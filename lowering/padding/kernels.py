@@ -145,7 +145,7 @@ def _attention(p: Padder, op: AttentionKernel, shape: Shape, *given: Padded) -> 
 @pads(RecurrentKernel)
 def _recurrent(p: Padder, op: RecurrentKernel, shape: Shape, *given: Padded) -> Padded | None:
     inputs, *others = given
-    labels: list[list[str | None]] = [[None, "batch"], [], [], *[["batch"]] * (len(others) - 2)]
+    labels = [(None, "batch"), (), (), *[("batch",)] * (len(others) - 2)]
     (inputs, *others), _ = p.aligned([p.plain(inputs, 0), *others], labels)
     ((steps, room),), states = inputs.axes[0], len(others) - 2
     whole = applied(op, [inputs, *others], ((Run(steps + states, room + states),), inputs.axes[1], p.axis(shape[2])))

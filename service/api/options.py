@@ -10,21 +10,25 @@ from service.jobs.cache import plain_options
 from service.jobs.folder import ARRAY_OPTIONS
 from service.jobs.patterns import check_offered
 from service.layouts import parse_layouts
-from service.shapes import parse_shapes
+from service.shapes import parse_carry, parse_dims, parse_shapes
 
 _LIST_FIELDS = ("skip_rules", "patterns", "donate")
 """Each may be repeated, or have commas between its names."""
 
 _PAIR_FIELDS: dict[str, tuple[str, Callable[[list[str]], object]]] = {
     "input_shape": ("input_shapes", parse_shapes),
+    "dim": ("dims", parse_dims),
+    "carry": ("carry", parse_carry),
     "layout": ("layouts", parse_layouts),
 }
-_JSON_FIELDS = ("options", "input_shapes", "layouts", *ARRAY_OPTIONS)
+_JSON_FIELDS = ("options", "input_shapes", "dims", "layouts", *ARRAY_OPTIONS)
 
 
 def gather_options(fields: Sequence[tuple[str, str]], pattern_names: Sequence[str] = ()) -> dict[str, Any]:
     """Each field is one option, or `options`: any number of them as JSON. None may name a file of the server's."""
-    given: list[tuple[str, Any]] = []
+    # `carry` alone has one name for its pairs and for the whole mapping.
+    given: list[tuple[str, Any]] = [(name, _json_object(name, text)) for name, text in fields if _is_whole(name, text)]
+    fields = [field for field in fields if not _is_whole(*field)]
     for name, text in fields:
         if not text or name in (*_PAIR_FIELDS, *_LIST_FIELDS):
             continue
@@ -47,6 +51,10 @@ def gather_options(fields: Sequence[tuple[str, str]], pattern_names: Sequence[st
     check_offered(options.get("patterns", []), pattern_names)
     plain_options(options)
     return options
+
+
+def _is_whole(name: str, text: str) -> bool:
+    return name == "carry" and text.startswith("{")
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:

@@ -56,6 +56,8 @@ def optimize_request() -> dict[str, Any]:
     }
     query = {
         "input_shape": _NAMES | {"description": "`name:1,128` for each input"},
+        "dim": _NAMES | {"description": "`seq=1..512`, `batch=1,4,8` or `batch=1` for each dynamic dim"},
+        "carry": _NAMES | {"description": "`present.*=past_key_values.*` for outputs that are the next call's inputs"},
         "layout": _NAMES | {"description": "`name:NCHW->NHWC` for each input or output"},
         **{
             name: {key: value for key, value in schema.items() if key != "default"}

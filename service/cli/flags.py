@@ -11,7 +11,7 @@ import typer
 
 from eaves import InvalidOptionError
 from service.layouts import parse_layouts
-from service.shapes import parse_shapes
+from service.shapes import parse_carry, parse_dims, parse_shapes
 
 
 def _flag(text: str, metavar: str | None = None, *names: str, **settings: Any) -> Any:
@@ -29,7 +29,14 @@ def _options(
     ] = None,
     input_shape: Annotated[
         list[str] | None,
-        _flag("An input's shape, as input_ids:1,128. A dim given as a name stays dynamic. Repeatable.", "NAME:DIMS"),
+        _flag("An input's shape, as input_ids:1,128. A range or a name keeps a dim dynamic. Repeatable.", "NAME:DIMS"),
+    ] = None,
+    dim: Annotated[
+        list[str] | None, _flag("A dim's size, range or list, as seq=1..512 or batch=1,4,8. Repeatable.", "NAME=SIZES")
+    ] = None,
+    carry: Annotated[
+        list[str] | None,
+        _flag("Outputs that a session keeps as inputs, as 'present.*=past_key_values.*'. Repeatable.", "OUT=IN"),
     ] = None,
     sample_inputs: Annotated[Path | None, _npz("Inputs to verify with. On an XLA target they fix the shapes.")] = None,
     constants: Annotated[Path | None, _npz("Values to bind inputs to, so that they fold.")] = None,
@@ -65,6 +72,8 @@ def _options(
     options = {
         "target": target,
         "input_shapes": parse_shapes(input_shape or []),
+        "dims": parse_dims(dim) if dim else None,
+        "carry": parse_carry(carry) if carry else None,
         "sample_inputs": sample_inputs,
         "constants": constants,
         "layouts": parse_layouts(layout) if layout else None,

@@ -100,18 +100,26 @@ def optimize(
 
 @with_options
 def bench(
-    model: Model,
+    model: Annotated[Path, typer.Argument(metavar="IN", help="A model, or a .eaves bundle to time as it is.")],
     options: dict[str, Any],
-    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Timed calls of each contender.")] = 15,
+    runs: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each contender.")] = 15,
+    requests: Annotated[
+        int | None, typer.Option(metavar="N", help="Make each run a stream of N requests of mixed shapes.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Make each run a generation: a prompt, then single steps.")
+    ] = None,
+    against: Annotated[Path | None, typer.Option(metavar="MODEL", help="The original of a bundle.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the times and the report as JSON.")] = None,
 ) -> None:
-    """Optimize a model, and time the result beside the original."""
+    """Time an optimized model or a saved bundle beside the original."""
     if report and _is_page(report):
         raise eaves.InvalidOptionError(f"cannot write {report}: bench writes JSON, and `eaves optimize` the page")
-    check_writable([report], [model, *files_in(options)])
+    check_writable([report], filter(None, [model, against, *files_in(options)]))
     with progress() as announce:
-        measured = eaves.bench(model, runs=runs, progress=announce, **with_arrays(options))
-    if measured.report.comparison:
+        run = partial(eaves.bench, runs=runs, requests=requests, steps=steps, against=against, progress=announce)
+        measured = run(model, **with_arrays(options))
+    if measured.report and measured.report.comparison:
         say(f"{measured.report.verdict}.\n", "bold")
     rows = [
         (
@@ -123,8 +131,12 @@ def bench(
         for name, timing in measured.timings.items()
     ]
     table([f"Measured, {runs} runs each", "Median", "Middle half", "Eaves's speed-up"], rows, numbers=[1, 2, 3])
-    say(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in measured.shapes.items()) or 'none'}")
-    show_checks(measured.report)
+    if requests or steps:
+        say(f"Each run was {measured.workload}.")
+    else:
+        say(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in measured.shapes.items()) or 'none'}")
+    if measured.report:
+        show_checks(measured.report)
     for note in measured.notes:
         say(f"Note: {note}")
     _write_json(measured, report)

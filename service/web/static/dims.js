@@ -2,7 +2,7 @@
 
 import { byId, element } from "./dom.js";
 
-const SIZE_OR_NAME = String.raw`\s*(\d+|[A-Za-z_]\w*)\s*`;
+const SIZE_OR_NAME = String.raw`\s*(\d+|\d+\s*\.\.\s*\d+|[A-Za-z_]\w*)\s*`;
 
 /** For each input, a function that reads its shape from the form. */
 let readers = [];
@@ -46,7 +46,7 @@ export function forgetDims() {
 export const givenShapes = () => (byId("dims").hidden ? {} : Object.fromEntries(readers.map((read) => read())));
 
 function addField(label, properties = { pattern: SIZE_OR_NAME }) {
-  const field = element("input", { required: true, title: "A size such as 128, or a name", ...properties });
+  const field = element("input", { required: true, title: "A size such as 128, a range such as 1..512, or a name", ...properties });
   byId("dim-fields").append(element("label", {}, label, field));
   return field;
 }

@@ -43,6 +43,7 @@ function orderForm() {
   const input_shapes = { ...options.input_shapes, ...givenShapes() };
   form.append("target", byId("target").value);
   form.append("options", JSON.stringify(Object.keys(input_shapes).length ? { ...options, input_shapes } : options));
+  for (const line of byId("carry").value.split("\n")) if (line.trim()) form.append("carry", line.trim());
   if (byId("strict").checked) form.append("strict", "true");
   for (const file of byId("samples").files) form.append("sample_inputs", file);
   form.append("model", model);
