@@ -1,15 +1,18 @@
 """Which outputs are the next call's inputs."""
 
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 
-from tensor_ir.errors import InvalidOptionError, listed, unknown_name
+from tensor_ir.errors import InvalidOptionError, unknown_name
 from tensor_ir.graph import Graph, Node
 from tensor_ir.sizes.serving import can_carry
 from tensor_ir.types import TensorType
 
 _CUSTOMS = (
     ("present.*", "past_key_values.*"),
+    ("present.*", "past.*"),
     ("present*", "past*"),
     *((f"{prefix}*", "*") for prefix in ("new_", "next_", "updated_", "out_", "output_")),
     ("out_*", "in_*"),
@@ -53,20 +56,31 @@ def _matching(graph: Graph, source: str, target: str) -> dict[str, str]:
     return {each[0]: first + "".join(map(str.__add__, each.groups(), rest)) for each in matches}
 
 
-def suggestion(graph: Graph) -> str | None:
-    """A note, where the names and the types suggest pairs."""
+def likely_carry(graph: Graph) -> dict[str, str]:
+    """The option that the names and the types suggest, or nothing."""
     for source, target in _CUSTOMS:
-        pairs = {out: name for out, name in _matching(graph, source, target).items() if name in graph.named_inputs}
-        ends = [(graph.named_inputs[name], graph.named_outputs[out]) for out, name in pairs.items()]
-        if ends and all(_is_state(*pair) for pair in ends):
-            carry = {source: target} if pairs == _matching(graph, source, target) else pairs
-            flags = " ".join(f"--carry {f'{out}={name}'!r}" for out, name in list(carry.items())[:3])
-            growing = "" if all(can_carry(*pair) for pair in ends) else ", and give the dim that grows a range"
-            return (
-                f"These outputs look like the next call's inputs: {listed(pairs)}. To keep them on the device in "
-                f"program.session(), pass carry={carry} ({flags}){growing}."
-            )
-    return None
+        named = _matching(graph, source, target)
+        pairs = {out: name for out, name in named.items() if name in graph.named_inputs}
+        if pairs and all(_is_state(graph.named_inputs[name], graph.named_outputs[out]) for out, name in pairs.items()):
+            return {source: target} if pairs == named else pairs
+    return {}
+
+
+def likely_pairs(graph: Graph) -> dict[str, str]:
+    """Those that could be carried as the graph stands."""
+    with suppress(InvalidOptionError):
+        return carried(graph, likely_carry(graph))
+    return {}
+
+
+def suggestion(graph: Graph) -> str | None:
+    if not (carry := likely_carry(graph)):
+        return None
+    flags = " ".join(f"--carry {shlex.quote(f'{out}={name}')}" for out, name in carry.items())
+    return (
+        "Some outputs look like the next call's inputs. To keep them on the device in program.session(), "
+        f"pass carry={carry} ({flags}){'' if likely_pairs(graph) else ', and give the dim that grows a range'}."
+    )
 
 
 def _is_state(before: Node, after: Node) -> bool:

@@ -1,7 +1,7 @@
 """Finding inputs that the model accepts, and what it gives for them."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 import onnx_ir
 
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run
+from eaves.serving.carry import likely_pairs
+from eaves.serving.picking import SizePicker
 from eaves.serving.plan import Plan
 from eaves.verify.saturating import can_saturate, saturating_inputs
 from eaves.verify.sizes import candidate_sizes
@@ -22,6 +24,7 @@ from tensor_ir.sizes.ranges import box_text
 from tensor_ir.types import BOOL, TensorType, is_float
 
 _STEP_LENGTHS = (1, 1, 2, 1)
+_PRIMED = 16
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,9 @@ class Sampler:
     def samples(self, run: Run) -> list[Sample]:
         """One sample, and a second where other sizes, flags or overridden defaults may take another path."""
         first, sizes = self._first_accepted(run, 0, None, self._usual_sizes)
+        if not self._maker.caches and (caches := self._caches(run, sizes)):
+            self._maker.caches = caches
+            first, sizes = self._first_accepted(run, 0, None, self._usual_sizes)
         self.accepted, self._first_sizes = self.accepted or first.inputs, sizes
         types = [(name, self._graph.input_types[name]) for name in self._maker.generated]
         varies = any(name in self._graph.defaults or _is_flag(type_) for name, type_ in types)
@@ -87,6 +93,29 @@ class Sampler:
         with suppress(CannotRunError):
             samples.append(self._first_accepted(run, 1, None if varies else sizes, self._usual_sizes)[0])
         return samples + self._across_ranges(run)
+
+    def _caches(self, run: Run, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """What a short session leaves in those inputs that grow.
+
+        On a cache of random numbers, a deep decoder magnifies rounding errors until its own runtime differs from itself.
+        """
+        pairs = (self._plan and self._plan.carry) or likely_pairs(self._graph)
+        picker = SizePicker(self._graph, pairs)
+        if not picker.growing or not {*pairs.values()} <= {*self._maker.generated}:
+            return {}
+        steps = itertools.islice(picker.steps(sizes, {}, itertools.repeat(_PRIMED // 4)), _PRIMED)
+        short = itertools.takewhile(lambda each: all(each[name] < _PRIMED for name in picker.growing), steps)
+        last = self._session(run, pairs, short)[-1:]
+        return {name: step.outputs[out] for step in last for out, name in pairs.items()}
+
+    def _session(self, run: Run, pairs: Mapping[str, str], sizes: Iterable[Mapping[str, int]]) -> list[Sample]:
+        steps = list[Sample]()
+        with suppress(CannotRunError):
+            for each in sizes:
+                kept = {name: steps[-1].outputs[out] for out, name in pairs.items()} if steps else {}
+                inputs = self.inputs_at(each, kept) | kept
+                steps.append(Sample(inputs, run(inputs)))
+        return steps
 
     def _across_ranges(self, run: Run) -> list[Sample]:
         """Inside each bucket and at its edges or, without buckets, at the ends of the ranges."""
@@ -109,15 +138,9 @@ class Sampler:
 
     def steps(self, run: Run) -> list[Sample]:
         """A short session, each step on the outputs of the one before. It comes after `samples`."""
-        plan, steps = self._plan, list[Sample]()
-        if plan is None or not plan.carry:
+        if (plan := self._plan) is None or not plan.carry:
             return []
-        with suppress(CannotRunError):
-            for sizes in plan.picker.steps(self._first_sizes, plan.ranges, iter(_STEP_LENGTHS)):
-                kept = {name: steps[-1].outputs[out] for out, name in plan.carry.items()} if steps else {}
-                inputs = self.inputs_at(sizes, kept) | kept
-                steps.append(Sample(inputs, run(inputs)))
-        return steps
+        return self._session(run, plan.carry, plan.picker.steps(self._first_sizes, plan.ranges, iter(_STEP_LENGTHS)))
 
     def saturating(self, run: Run, like: Sample) -> list[Sample]:
         """Variants of a sample, as far as the model takes them. The user's own values are left as they are."""

@@ -35,6 +35,8 @@ class InputMaker:
         self._graph, self._declared, self._given = graph, declared, given
         self._roles = dict(zip(graph.input_types, input_roles(graph), strict=True))
         self._random = np.random.default_rng(0)
+        self.caches: Mapping[str, Array] = {}
+        """For some generated inputs, values that the model gave. Other sizes get repeats of them, with some noise."""
 
     @property
     def generated(self) -> list[str]:
@@ -51,7 +53,7 @@ class InputMaker:
             if not isinstance(type_, TensorType) or type_.dtype.itemsize == 1 or name in self._graph.defaults:
                 return False
             is_number = is_float(type_.dtype) or is_integer(type_.dtype)
-            special = role.limits or role.divisor or _is_mask(name, type_, role)
+            special = name in self.caches or role.limits or role.divisor or _is_mask(name, type_, role)
             return is_number and not special and any(dim != 1 for dim in type_.shape)
 
         return list(filter(is_plain, self.generated))
@@ -63,7 +65,10 @@ class InputMaker:
         inputs = {name: self._repeated(name, x, sizes) for name, x in self._given.items() if name not in without}
         for name in [name for name in self.generated if name not in without]:
             type_ = bind(self._graph.input_types[name], sizes)
-            if name in self._graph.defaults:
+            if name in self.caches and self.caches[name].size and is_float(self.caches[name].dtype):
+                cache = self._repeated(name, self.caches[name], sizes)
+                inputs[name] = (cache * self._random.uniform(0.98, 1.02, cache.shape)).astype(cache.dtype)
+            elif name in self._graph.defaults:
                 default = self._graph.defaults[name]
                 if round_ and is_float(default.type.dtype):
                     factors = self._random.uniform(0.5, 1, static(default.type.shape))

@@ -273,7 +273,8 @@ class Verifier:
                 where = f"node {listed(map(source_name, upheld))}" if upheld else "every node that it knows"
                 samples = [replace(each, outputs=run(each.inputs)) for each in reference.samples]
                 name = f"the original model under {onnx_runtime.NAME} and, for {where}, {REFERENCE}"
-                second = _Reference(lambda: run, samples, name, by_node=True)
+                steps = [replace(each, outputs=run(each.inputs)) for each in reference.steps]
+                second = _Reference(lambda: run, samples, name, by_node=True, steps=steps)
                 if not self._check(plain, second).problem:
                     self._warnings.append(
                         f"the result differs from the original under {onnx_runtime.NAME}: {problem}. "

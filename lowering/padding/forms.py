@@ -169,7 +169,8 @@ def _appended(p: Padder, x: Padded, part: Padded, axis: int) -> Padded:
     start = x.size(axis)
     run = Run(start + part.size(axis), max(x.room(axis), p.span(start).high + part.room(axis)))
     x = p.resized(x, axis, run)
-    return Padded(Node(DynamicUpdateSlice(axis), [x.node, part.node, p.value(start)]), x.axes)
+    # Unless it is stored, XLA repeats the update inside each reader, and each then needs a copy of x.
+    return Padded(Node(Store(), [Node(DynamicUpdateSlice(axis), [x.node, part.node, p.value(start)])]), x.axes)
 
 
 @pads(Pad)

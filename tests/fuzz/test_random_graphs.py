@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.fuzz.check import check_seeds, difference, reference
+from tests.fuzz.check import check_padded, check_seeds, difference, reference
 from tests.fuzz.graphs import PACK, random_case
 
 
@@ -12,6 +12,13 @@ def test_both_targets_match_onnx_runtime(first):
     assert findings.faults == []
     assert len(findings.checked) == PACK
     assert findings.rules
+
+
+@pytest.mark.parametrize("first", range(0, 4 * PACK, 2 * PACK))
+def test_padding_changes_no_result(first):
+    findings = check_padded(range(first, first + 2 * PACK))
+    assert findings.faults == []
+    assert len(findings.checked) > PACK // 2
 
 
 def test_the_models_are_valid_repeatable_and_run_at_sizes_0_and_1():

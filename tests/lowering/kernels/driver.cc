@@ -68,6 +68,7 @@ int main() {
   for (Index left = number(); left > 0; left--) {
     const auto kernel = list<char>();
     const Index threads = number();
+    const bool partial = number() != 0;
     const auto sizes = list<int64_t>();
     const auto numbers = list<float>();
     std::vector<Owned> owned(number());
@@ -80,6 +81,7 @@ int main() {
                      result.buffer(), {std::abs(threads), Pool::schedule, &pool});
     std::string refusal;
     try {
+      if (partial && !inputs.empty()) call.limit_to(inputs.back());
       eaves::run({kernel.data(), kernel.size()}, call);
     } catch (const std::invalid_argument& error) {
       refusal = error.what();

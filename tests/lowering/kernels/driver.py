@@ -34,6 +34,7 @@ class Request:
     """Only its type and its shape count."""
     threads: int = 1
     """If it is negative, the pool fails to start any of them."""
+    partial: bool = False
 
     def encoded(self):
         def listed(items, dtype):
@@ -42,7 +43,7 @@ class Request:
         def buffer(x, content):
             return np.array([XLA_TYPES[x.dtype.name], x.size, x.nbytes], np.int64).tobytes() + content
 
-        head = listed(list(self.kernel.encode()), np.uint8) + np.int64(self.threads).tobytes()
+        head = listed(list(self.kernel.encode()), np.uint8) + np.int64([self.threads, self.partial]).tobytes()
         head += listed(self.sizes, np.int64) + listed(self.numbers, np.float32) + np.int64(len(self.inputs)).tobytes()
         inputs = b"".join(buffer(x, x.tobytes()) for x in self.inputs)
         return head + inputs + buffer(self.result, bytes([UNWRITTEN]) * self.result.nbytes)

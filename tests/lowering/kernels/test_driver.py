@@ -1,11 +1,17 @@
 """The kernels at each vector width, outside XLA: under the sanitizers on this processor, and emulated for NEON."""
 
+import itertools
+import math
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
+from lowering.kernels.calls import kernel_call
+from lowering.kernels.partial import PartialKernel
+from tensor_ir import build
+from tensor_ir.graph import Node
 from tensor_ir.types import BFLOAT16
 from tests.lowering.kernels import driver
 from tests.lowering.kernels.cases import FAMILIES, cases, same_bits
@@ -87,6 +93,36 @@ def test_a_damaged_call_is_refused_or_stays_in_bounds(run, width, family):
     assert 0 < len(results) < len(answers)
     # What was in a result's memory before must not be handed out.
     assert not any((x.view(np.uint32) == UNWRITTEN * 0x01010101).any() for x in results if x.dtype == np.float32)
+
+
+def partial_request(case):
+    """For the first of the rows of each sequence of its result, or the first images. Gives what is written too."""
+    shape, op = case.expected.shape, case.node.op
+    by_rows = not getattr(getattr(op, "inner", op), "sweeps", ())
+    period = shape[-2] if by_rows else 1
+    run, outer = case.between(1, period), case.between(1, math.prod(shape[:-2]) if by_rows else shape[0])
+    limits = np.array([outer * run, run], np.int64)
+    call = kernel_call(Node(PartialKernel(op, period), [*case.node.inputs, build.constant(limits)]))
+    written = np.zeros(shape, bool)
+    (written.reshape(-1, *shape[-2:])[:outer, :run] if by_rows else written[:outer]).fill(True)
+    return Request(call.kernel, call.sizes, call.numbers, [*case.operands, limits], case.expected, 3, True), written
+
+
+@pytest.mark.parametrize(
+    "family", ["matmul", "plain_matmul", "conv", "depthwise", "norm", "byte_conv", "requantizing_conv"]
+)
+@pytest.mark.parametrize("width", SANITIZED)
+def test_a_partial_call_skips_the_padding_and_stays_in_bounds(run, width, family):
+    chosen = [case for case in cases(family) if case.expected.ndim > 1]
+    requests, masks = zip(*map(partial_request, chosen), strict=True)
+    for case, result, written in zip(chosen, run(width, requests), masks, strict=True):
+        assert (result[~written].view(np.uint8) == UNWRITTEN).all(), case.name
+        case.check(np.where(written, result, case.expected))
+    rng, smallest = np.random.default_rng(0), sorted(requests, key=lambda each: each.result.size)[:8]
+    limits = [np.array(pair, np.int64) for pair in itertools.product([-1, 0, 1, 2, 1000, *HUGE[::3]], repeat=2)]
+    wrong = [replace(each, inputs=[*each.inputs[:-1], x]) for each in smallest for x in limits]
+    answers = run(width, wrong + [damaged(each, rng) for each in smallest for _ in range(30)])
+    assert 0 < sum(isinstance(each, str) for each in answers) < len(answers)
 
 
 def floats(count):
