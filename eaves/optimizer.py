@@ -99,7 +99,7 @@ class Optimizer:
         spare_bytes = FREE_WEIGHT_BYTES + _BUCKETS_GROWTH * weight_bytes(general)
         with self.stages.timed("search"):
             for box, cases in self.plan.buckets[: len(boxes)]:
-                fixed, sizes = fixed_sizes(box), cases[-1]
+                fixed, sizes = fixed_sizes(box), cases[0]
                 graph = bind_graph(self.graph, fixed)
                 own = self._search(graph, rules=rules, costs=self.costs, sample_sizes=sizes, shared=shared).graph
                 more = sum(weight.type.nbytes for weight in {*own.weights()} - shared)

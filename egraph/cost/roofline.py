@@ -40,6 +40,9 @@ _SATURATING_FLOPS = 24
 """XLA checks each float for NaN and for both ends of the range before it makes an integer of it."""
 _GAPPED_EXTREME = 3
 """Over axes that are not adjacent, XLA's maximum takes this many times as long as its sum."""
+_PADDED = 1.5
+"""With dynamic dims, XLA's ops run at the size of a bucket, which is about this much larger than a call's."""
+_MASKING_CALLS = 4
 _CALLS_A_STEP = 8
 _GATE_FLOPS = 100
 
@@ -62,6 +65,9 @@ class Roofline:
 
     def offers(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
         offers = self._computed(op, result, operands)
+        if any(x.symbolic for x in operands) and not _skips_padding(op):
+            masking = self._masking(op, operands)
+            offers = [replace(offer, seconds=_PADDED * (offer.seconds + masking)) for offer in offers]
         return [*offers, Offer(_VIEW, (_VIEW,), 0)] if _keeps_rows(op, result, operands) else offers
 
     def _computed(self, op: Op, result: Type, operands: Sequence[Operand]) -> Sequence[Offer]:
@@ -148,6 +154,12 @@ class Roofline:
         seconds = max(op.flops(result, *types) / peak, moving(read) + moving(result.nbytes))
         return [Offer(STORED, stored, launch + seconds, moved)]
 
+    def _masking(self, op: Op, operands: Sequence[Operand]) -> float:
+        """XLA's attention needs a copy of the values without their padding, and passes over the scores that hide it."""
+        if not isinstance(op, Attention) or not isinstance(values := operands[2].type, TensorType):
+            return 0
+        return self._xla.copying(values.nbytes) + _MASKING_CALLS * self._profile.call_seconds
+
     def _recurring(self, cell: Cell, history: Type) -> float:
         """A loop's regions are priced for one step. Here the number of steps is known, and a kernel competes."""
         assert isinstance(history, TensorType)
@@ -169,6 +181,10 @@ class Roofline:
             return 0
         seconds = x.nbytes / self._profile.bytes_per_second.transpose
         return seconds / 4 if wide[-1] == max(wide) else seconds
+
+
+def _skips_padding(op: Op) -> bool:
+    return isinstance(op.op, OverAxes | Pool) if isinstance(op, PlainKernel) else isinstance(op, Kernel)
 
 
 def _keeps_rows(op: Op, result: Type, operands: Sequence[Operand]) -> bool:
