@@ -30,6 +30,12 @@ def test_fields_and_json_make_one_set_of_options():
     )
 
 
+@pytest.mark.parametrize("carry", ["present.*=past.*", '{"present.*": "past.*"}'])
+def test_dims_and_carry_are_pairs_or_json(carry):
+    options = Options(**gather_options([("dim", "a=b=1..8"), ("dim", "batch=4,1"), ("carry", carry)]))
+    assert (options.dims, options.carry) == ({"a=b": "1..8", "batch": (1, 4)}, {"present.*": "past.*"})
+
+
 def test_infinities_reach_the_worker(tmp_path):
     Order("model", gather_options([("constants", '{"mask": [0, -Infinity]}')]), "").write(tmp_path)
     assert Order.read(tmp_path).options == {"constants": {"mask": [0, -math.inf]}}

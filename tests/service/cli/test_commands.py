@@ -15,6 +15,7 @@ from eaves.targets import TARGETS
 from eaves.units import scaled
 from service.cli.main import app
 from tests.eaves.models import too_large
+from tests.eaves.serving.models import decoder
 
 
 @pytest.fixture(autouse=True)
@@ -167,3 +168,15 @@ def test_help_imports_nothing_slow(pytestconfig):
 )
 def test_scaled(number, unit, text):
     assert scaled(number, unit) == text
+
+
+def test_ranges_and_carry_from_optimize_to_bench():
+    onnx.save(decoder(), "d.onnx")
+    shown = cli("optimize d.onnx --dim batch=1 --dim new=1,4 --dim past=0..9 --carry present.*=past.*")
+    assert "2 buckets are compiled ahead for new=1..4, past=0..9" in shown
+    assert re.search("buckets +2", cli("inspect d.eaves"))
+    assert "Each run was 3 steps of a session" in cli("bench d.eaves --against d.onnx --steps 3 --runs 1")
+    assert "Original on ONNX Runtime" in cli("bench d.eaves --against d.onnx --requests 2 --runs 1 --report b.json")
+    assert "an equals sign" in cli("optimize d.onnx --dim 1..4", 2)
+    assert "'new' is given twice" in cli("optimize d.onnx --dim new=1 --dim new=2", 2)
+    assert "--dim 'batch=1..128'" in cli("optimize d.onnx", 2)

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 import eaves
 from tests.eaves.models import too_large
+from tests.eaves.serving.models import streaming
 
 FIXTURE = Path(__file__).parents[2] / "data" / "hook"
 
@@ -241,3 +242,12 @@ def test_the_summary_gives_the_measured_verdict_and_the_lock_does_not(repo, tmp_
     assert not re.search("ONNX Runtime|keep the", (repo / "eaves.lock").read_text())
     repo.hook("run", "--check", "--summary", summary)
     assert "| up to date | Not measured in this run |" in summary.read_text()
+
+
+def test_an_entry_takes_ranges_and_carry(repo):
+    repo.write("models/a.onnx", streaming().SerializeToString())
+    repo.write("eaves.toml", '[[models]]\npath = "models/a.onnx"\ndims.batch = "2..3"\ncarry = { stateN = "state" }')
+    repo.hook("run")
+    x = np.ones((3, 8), np.float32)
+    assert eaves.load(repo / "models/a.eaves").session()({"x": x})["y"].tolist() == (-x).tolist()
+    repo.hook("run", "--check")

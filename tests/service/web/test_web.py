@@ -6,6 +6,7 @@ import pytest
 import eaves
 from tests.eaves.models import assert_matches, layer, normal, parse, reference, too_large
 from tests.eaves.reporting.subjects import HOSTILE, hostile_model
+from tests.eaves.serving.models import streaming
 
 _DROP = """files => {
     const dataTransfer = new DataTransfer();
@@ -173,3 +174,15 @@ def test_both_follow_the_colour_scheme_and_fit_a_phone(page, client, tmp_path, s
         red = page.evaluate(r"getComputedStyle(document.body).backgroundColor.match(/\d+/)[0]")
         assert page.evaluate("getComputedStyle(document.body).marginTop") == "0px"
         assert (int(red) < 128, page.evaluate(_OVERFLOWS)) == (is_dark, False)
+
+
+def test_ranges_and_carried_outputs_give_a_bundle_with_sessions(page, client, tmp_path):
+    visit(page, client)
+    page.get_by_text("More options").click()
+    optimize(page, streaming(), "cpu")
+    page.get_by_label("batch", exact=True).fill("2..4")
+    page.get_by_label("Carried outputs").fill("stateN=state\n")
+    press(page, "Optimize")
+    assert "compiled ahead for batch=2..4" in shown(report_of(page), "#facts")
+    session, x = eaves.load(download(page, "model.eaves", tmp_path)).session(), normal(3, 8)
+    assert_matches(session({"x": x}), {"y": -x})
