@@ -62,14 +62,18 @@ def with_cache(runtime: Session, program: eaves.Program) -> Callable:
     return step
 
 
+def live_bytes() -> int:
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
 def measure(model: Path, bundle: Path, runs: int, compilations: list[str]) -> None:
     start = time.perf_counter()
     eaves.optimize(model, strict=True, **MODELS[model.stem]).save(bundle)
     ready = time.perf_counter() - start
     gc.collect()
-    start = time.perf_counter()
+    others, start = live_bytes(), time.perf_counter()
     program = eaves.load(bundle)
-    loaded, held = time.perf_counter() - start, sum(array.nbytes for array in jax.live_arrays())
+    loaded, held = time.perf_counter() - start, live_bytes() - others
     runtime, before = Session(str(model), optimized=True), len(compilations)
     if program.serving.carry:
         sides = [lambda: generate(with_cache(runtime, program)), lambda: generate(program.session())]

@@ -1,10 +1,10 @@
 """Sentence embeddings over HTTP, for batches of texts of any length. No request waits for a compiler.
 
-    pip install huggingface_hub 'tokenizers>=1'
-    hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
-    eaves optimize minilm/onnx/model.onnx minilm.eaves --dim batch_size=1..8 --dim sequence_length=1..128
-    python embedding_server.py minilm.eaves minilm/tokenizer.json
-    curl --json '["How do I reset my password?", "I forgot my login"]' http://127.0.0.1:8080/embed
+pip install huggingface_hub 'tokenizers>=1'
+hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
+eaves optimize minilm/onnx/model.onnx minilm.eaves --dim batch_size=1..8 --dim sequence_length=1..128
+python embedding_server.py minilm.eaves minilm/tokenizer.json
+curl --json '["How do I reset my password?", "I forgot my login"]' http://127.0.0.1:8080/embed
 """
 
 import sys

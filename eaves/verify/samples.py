@@ -97,7 +97,7 @@ class Sampler:
     def _caches(self, run: Run, sizes: Mapping[str, int]) -> dict[str, Any]:
         """What a short session leaves in those inputs that grow.
 
-        On a cache of random numbers, a deep decoder magnifies rounding errors until its own runtime differs from itself.
+        On a random cache, a deep decoder magnifies rounding errors until its own runtime differs from itself.
         """
         pairs = (self._plan and self._plan.carry) or likely_pairs(self._graph)
         picker = SizePicker(self._graph, pairs)

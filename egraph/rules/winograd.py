@@ -30,7 +30,8 @@ def transformed_kernel(op: Conv, kernel: Node, tile: int) -> Node | None:
 
 
 def in_tiles(op: Conv, x: Node, kernel: Node, tile: int) -> Node | None:
-    weights = transformed_kernel(op, kernel, tile)
+    # On padded images each of XLA's passes would need a mask.
+    weights = transformed_kernel(op, kernel, tile) if is_static(x.shape[1:]) else None
     return weights and through_tiles(x, weights, op.sweeps, tile)
 
 
@@ -40,7 +41,7 @@ def suits_winograd(root: Node, op: Conv, x: Node, facts: Facts) -> bool:
         return False
     # A mask's huge value would cancel against itself and spoil the rest of its tile, and whole sums would be a bit off.
     delicate = facts.may_be_masked(x) or facts.feeds_rounding(root)
-    return is_static(root.shape[1:]) and 0 not in root.shape and not delicate
+    return is_static(root.shape[-1:]) and 0 not in root.shape and not delicate
 
 
 def three_by_three(s: Sketch, masked: bool = False) -> Node:

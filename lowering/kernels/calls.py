@@ -29,6 +29,7 @@ from tensor_ir.ops.reduction import Cumulative, Reduce, TopK
 from tensor_ir.ops.window import Pool, Sweep
 
 REDUCERS = ("sum", "mean", "mean_inside", "max", "min")
+_WITH_WINDOWS = ("bottleneck", "byte_conv", "conv", "depthwise", "pool", "winograd")
 _MAX_STACK_RANK = 16
 _MAX_WINDOW_SETTING = 1 << 30
 _MAX_TAPS = 1 << 48
@@ -80,9 +81,26 @@ def _partial(op: PartialKernel, node: Node) -> KernelCall | None:
         matrix = range(len(stacked), limits.tensor.size)
         sizes[place : place + len(matrix)] = [~axis for axis in matrix]
     else:
-        sizes[call.kernel in ("pool", "recurrent")] = ~0
-        sizes[:0] = [~1, op.period] if call.kernel in ("conv", "byte_conv", "row_norm") else []
+        first, count = int(call.kernel in ("pool", "recurrent")), limits.tensor.size // 3
+        sizes[first] = ~0
+        if call.kernel == "row_norm":
+            spacing = [(~(1 + 3 * axis), room) for axis, room in enumerate(op.rooms)]
+            sizes[:0] = itertools.chain(*[(1, 1)] * (MAX_SWEEPS - count), *spacing)
+        elif call.kernel in _WITH_WINDOWS:
+            end = first + 1 + 6 * MAX_SWEEPS
+            sizes[first + 1 : end] = _partial_sweeps(sizes[first + 1 : end], count, op.rooms)
     return KernelCall(call.kernel, [*call.operands, limits], sizes, call.numbers, partial=True)
+
+
+def _partial_sweeps(sizes: Sequence[int], count: int, rooms: Sequence[int]) -> Iterator[int]:
+    """Each as `_windows` gave it, and then its rooms. The last `count` get their true sizes from the limits."""
+    for axis in range(count - MAX_SWEEPS, count):
+        length, positions, size, stride, low, dilation = sizes[6 * (axis + MAX_SWEEPS - count) :][:6]
+        if axis < 0:
+            yield from (length, positions, size, stride, low, dilation, length, positions)
+        else:
+            yield from (~(1 + 3 * axis), ~(2 + 3 * axis), size, stride, ~(3 + 3 * axis), dilation)
+            yield from [rooms[axis]] * 2 if rooms else (length, positions)
 
 
 def _call(node: Node) -> KernelCall | None:

@@ -9,11 +9,11 @@ from tensor_ir.types import TensorType, Type
 
 @dataclass(frozen=True)
 class PartialKernel(Op, kind=None):
-    """`inner`, as far as its last operand, a vector of sizes from 1 up, says. The rest of the result is left unwritten.
+    """`inner`, as far as its last operand, a vector of sizes, says. The rest of the result is left unwritten.
 
     For attention and the rotary embedding, these are the lengths of the first operand's axes but the last, and then
-    the number of keys. For any other kernel they are the number of its rows, images or steps, and how many of each
-    `period` rows count.
+    the number of keys. For any other kernel they start with the number of its images, rows or steps. Each sweep adds
+    its length, its number of positions and its low padding, and so does each of the `rooms`.
 
     It has no kind in the op table, so that no bundle can hold one and show what was in memory before.
     """
@@ -22,7 +22,8 @@ class PartialKernel(Op, kind=None):
     arity = None
     foldable = False
     inner: Kernel
-    period: int = 1
+    rooms: tuple[int, ...] = ()
+    """For a matmul or a norm, the padded lengths of the axes after the first, among which its rows are divided."""
 
     def infer(self, *operands: TensorType) -> Type:
         return self.inner.infer(*operands[:-1])

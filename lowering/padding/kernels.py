@@ -1,13 +1,14 @@
 """The padded forms of the CPU kernels. They are told the true sizes, and skip what lies beyond them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from lowering.kernels.calls import kernel_call
 from lowering.kernels.partial import PartialKernel
 from lowering.padding.forms import FORMS, applied, pads, pointwise
-from lowering.padding.mixing import swept
-from lowering.padding.values import Axis, Padded, Padder, Run, is_full, joined
+from lowering.padding.mixing import with_room
+from lowering.padding.values import Axis, Padded, Padder, Run, is_full, joined, size_of
 from tensor_ir.dims import Dim, Shape, maximum
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import permute
@@ -16,6 +17,7 @@ from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Kernel, KernelWithEpilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizedSumKernel, QuantizeKernel, RequantizingKernel
 from tensor_ir.ops.kernels.matmul import (
+    MAX_SWEEPS,
     BottleneckKernel,
     ConvKernel,
     DepthwiseKernel,
@@ -25,7 +27,7 @@ from tensor_ir.ops.kernels.matmul import (
 )
 from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
-from tensor_ir.ops.window import Pool
+from tensor_ir.ops.window import Pool, Sweep
 
 
 def _extent(axes: Iterable[Axis]) -> Dim:
@@ -36,23 +38,30 @@ def _extent(axes: Iterable[Axis]) -> Dim:
     return last + 1
 
 
-def _limited(p: Padder, whole: Padded, limits: Sequence[Dim], period: int = 1) -> Padded | None:
+def _counted(p: Padder, size: Dim) -> Dim:
+    """A kernel computes at least one of anything, which is then padding."""
+    return size if p.span(size).low > 0 else maximum(size, 1)
+
+
+def _limited(p: Padder, whole: Padded, limits: Sequence[Dim], rooms: tuple[int, ...] = ()) -> Padded | None:
     """The kernel within these limits, if it can be called so."""
     assert isinstance(whole.node.op, Kernel)
-    sizes = p.vector(*(limit if p.span(limit).low > 0 else maximum(limit, 1) for limit in limits))
-    node = Node(PartialKernel(whole.node.op, period), [*whole.node.inputs, sizes])
+    node = Node(PartialKernel(whole.node.op, rooms), [*whole.node.inputs, p.vector(*limits)])
     return Padded(node, whole.axes) if p.kernels and kernel_call(node) else None
 
 
 def _leading(p: Padder, whole: Padded, axes: Sequence[Axis]) -> Padded:
     """Up to the last true one of the rows or images that these axes count."""
-    return (not all(map(is_full, axes)) and _limited(p, whole, [_extent(axes), 1])) or whole
+    return (not all(map(is_full, axes)) and _limited(p, whole, [_counted(p, _extent(axes))])) or whole
 
 
 def _by_rows(p: Padder, whole: Padded) -> Padded:
-    """Without the padding between the sequences of a batch either."""
-    *outer, (size, room) = joined(run for axis in whole.axes[:-1] for run in axis)
-    return (size != room and _limited(p, whole, [_extent([tuple(outer)]) * size, size], room)) or whole
+    """Without the padding between the sequences or the lines of a batch either."""
+    runs = joined(run for axis in whole.axes[:-1] for run in axis)
+    inner = runs[max(len(runs) - MAX_SWEEPS, 1) :]
+    limits = [_counted(p, _extent([runs[: len(runs) - len(inner)]]))]
+    limits += [limit for run in inner for limit in (*[_counted(p, run.size)] * 2, 0)]
+    return (not is_full(runs) and _limited(p, whole, limits, tuple(run.room for run in inner))) or whole
 
 
 def _joinable(p: Padder, op: KernelWithEpilogue, operands: Sequence[Padded], count: int) -> list[Padded]:
@@ -71,20 +80,41 @@ def _rows(p: Padder, op: KernelWithEpilogue, shape: Shape, *given: Padded) -> Pa
     return _by_rows(p, applied(op, operands, (*operands[0].axes[:-1], p.axis(shape[-1]))))
 
 
-@pads(ConvKernel, DepthwiseKernel, ByteKernel)
-def _windows(p: Padder, op: ConvKernel | DepthwiseKernel | ByteKernel, shape: Shape, *given: Padded) -> Padded | None:
-    if not op.sweeps:
+@pads(ConvKernel, DepthwiseKernel, WinogradKernel, BottleneckKernel, ByteKernel)
+def _windows(p: Padder, op: Any, shape: Shape, *given: Padded) -> Padded | None:
+    if not (sweeps := op.depthwise.sweeps if isinstance(op, BottleneckKernel) else op.sweeps):
         return _rows(p, op, shape, *given)
-    x, *others = _joinable(p, op, given, 1)
+
+    def kernel(fixed: tuple[Sweep, ...]) -> Kernel:
+        if isinstance(op, BottleneckKernel):
+            return replace(op, depthwise=replace(op.depthwise, sweeps=fixed))
+        changed: Kernel = replace(op, sweeps=fixed)
+        return changed
+
+    return _over_images(p, kernel, sweeps, shape, _joinable(p, op, given, 1), bool(op.epilogue.join))
+
+
+def _over_images(
+    p: Padder,
+    kernel: Callable[[tuple[Sweep, ...]], Kernel],
+    sweeps: Sequence[Sweep],
+    shape: Shape,
+    operands: Sequence[Padded],
+    joins: bool = False,
+) -> Padded | None:
+    """Its windows see their own padding after the true end, so nothing is masked."""
+    spatial, others = range(1, len(shape) - 1), list(operands[1:])
+    x = p.plain(operands[0], *spatial)
     if not is_full(x.axes[-1]):
         return None
-    fill, spatial = others[0].node if isinstance(op, ByteKernel) else 0, range(1, len(shape) - 1)
-    x, sweeps, axes = swept(p, p.plain(x, *spatial), spatial, op.sweeps, shape, fill)
-    axes[-1] = p.axis(shape[-1])
-    if op.epilogue.join:
-        for axis in spatial:
-            others[-1] = p.resized(others[-1], axis, *axes[axis])
-    return _leading(p, applied(replace(op, sweeps=sweeps), [x, *others], axes), axes[:1])
+    fixed, axes, limits = [], [x.axes[0]], [_counted(p, _extent(x.axes[:1]))]
+    for axis, sweep in zip(spatial, sweeps, strict=True):
+        roomy, result = with_room(p, sweep, max(p.span(sweep.low).high, 0), x.room(axis), shape[axis])
+        fixed.append(roomy)
+        axes.append(result)
+        limits += [x.size(axis), _counted(p, size_of(result)), sweep.low]
+        others[-1:] = [p.resized(others[-1], axis, *result)] if joins else others[-1:]
+    return _limited(p, applied(kernel(tuple(fixed)), [x, *others], (*axes, p.axis(shape[-1]))), limits)
 
 
 @pads(RequantizingKernel)
@@ -100,13 +130,11 @@ def _requantizing(p: Padder, op: RequantizingKernel, shape: Shape, *operands: Pa
     )
 
 
-@pads(WinogradKernel, BottleneckKernel, GroupNormKernel)
-def _images(p: Padder, op: KernelWithEpilogue, shape: Shape, *given: Padded) -> Padded | None:
-    operands = _joinable(p, op, given, 1)
-    if all(map(is_full, operands[0].axes[1:])) and (not op.epilogue.join or all(map(is_full, operands[-1].axes[1:]))):
-        batch = operands[0].axes[:1]
-        return _leading(p, applied(op, operands, (*batch, *map(p.axis, shape[1:]))), batch)
-    return None
+@pads(GroupNormKernel)
+def _group_norm(p: Padder, op: GroupNormKernel, shape: Shape, *given: Padded) -> Padded | None:
+    operands = _joinable(p, op, given, len(shape))
+    batch, *rest = operands[0].axes
+    return _leading(p, applied(op, operands, (batch, *rest)), [batch]) if all(map(is_full, rest)) else None
 
 
 @pads(GatherKernel)
@@ -123,7 +151,7 @@ def _quantize(p: Padder, op: Kernel, shape: Shape, *operands: Padded) -> Padded:
 @pads(RotaryKernel)
 def _rotary(p: Padder, op: RotaryKernel, shape: Shape, *operands: Padded) -> Padded:
     whole = pointwise(p, op, shape, *operands)
-    return _limited(p, whole, [_extent([axis]) for axis in whole.axes[:-1]]) or whole
+    return _limited(p, whole, [_counted(p, _extent([axis])) for axis in whole.axes[:-1]]) or whole
 
 
 @pads(AttentionKernel)
@@ -139,7 +167,7 @@ def _attention(p: Padder, op: AttentionKernel, shape: Shape, *given: Padded) -> 
     if not op.fits(*(x.node.tensor for x in (q, k, v, *mask))):
         return None
     whole = applied(op, [q, k, v, *mask], permute((*q.axes[:-1], v.axes[-1]), op.perm))
-    return _limited(p, whole, [*(_extent([axis]) for axis in q.axes[:-1]), k.size(-2)])
+    return _limited(p, whole, [*(_counted(p, _extent([axis])) for axis in q.axes[:-1]), k.size(-2)])
 
 
 @pads(RecurrentKernel)
@@ -154,6 +182,14 @@ def _recurrent(p: Padder, op: RecurrentKernel, shape: Shape, *given: Padded) -> 
 
 @pads(PlainKernel)
 def _plain(p: Padder, op: PlainKernel, shape: Shape, *operands: Padded) -> Padded | None:
+    if isinstance(pool := op.op, Pool):
+        return _over_images(
+            p,
+            lambda fixed: PlainKernel(Pool(pool.reducer, (Sweep(), *fixed, Sweep()))),
+            pool.sweeps[1:-1],
+            shape,
+            operands,
+        )
     result = FORMS[type(op.op)](p, op.op, shape, *operands)
     if result is None or not isinstance(inner := result.node.op, type(op.op)):
         return result
@@ -161,6 +197,4 @@ def _plain(p: Padder, op: PlainKernel, shape: Shape, *operands: Padded) -> Padde
     if not kernel.runs(result.node.inputs[0].tensor):
         return result
     whole = Padded(Node(kernel, result.node.inputs), result.axes)
-    if isinstance(inner, OverAxes):
-        return _leading(p, whole, whole.axes[:-1])
-    return _leading(p, whole, whole.axes[:1]) if isinstance(inner, Pool) else whole
+    return _leading(p, whole, whole.axes[:-1]) if isinstance(inner, OverAxes) else whole

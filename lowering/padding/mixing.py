@@ -1,11 +1,10 @@
 """The padded forms of the ops that combine elements: reductions, matmuls and windows."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from lowering.padding.forms import applied, pads, surrounded
-from lowering.padding.values import Axis, Padded, Padder, Run, is_full, replaced, room_of
+from lowering.padding.values import Axis, Padded, Padder, Run, is_full, replaced, room_of, size_of
 from tensor_ir import build
 from tensor_ir.dims import Dim, Shape, product, static
 from tensor_ir.graph import Node
@@ -74,43 +73,47 @@ def _dot(p: Padder, op: Dot | ByteDot, shape: Shape, a: Padded, b: Padded) -> Pa
     return applied(op, operands, (layouts[label] for label in range(dot.rank)))
 
 
-def swept(
-    p: Padder, x: Padded, axes: Sequence[int], sweeps: Sequence[Sweep], shape: Shape, fill: Node | float
-) -> tuple[Padded, tuple[Sweep, ...], list[Axis]]:
-    """The operand and the sweeps for windows along these axes, and the axes of their result, whose shape is given."""
-    fixed, result = [], list(x.axes)
-    for axis, sweep in zip(axes, sweeps, strict=True):
+def _swept(p: Padder, x: Padded, op: Pool, shape: Shape, fill: float) -> tuple[Padded, tuple[Sweep, ...], list[Axis]]:
+    """The operand and the sweeps for a pool, and the axes of its result."""
+    sweeps, axes = list(op.sweeps), list(x.axes)
+    for axis, sweep in enumerate(op.sweeps):
         if sweep != Sweep():
-            x, sweep, result[axis] = _along(p, x, axis, sweep, shape[axis], fill)
-        fixed.append(sweep)
-    return x, tuple(fixed), result
+            x, sweeps[axis], axes[axis] = _along(p, x, axis, sweep, shape[axis], fill)
+    return x, tuple(sweeps), axes
 
 
 def _along(
-    p: Padder, x: Padded, axis: int, sweep: Sweep, count: Dim, fill: Node | float, gap: int = 1
+    p: Padder, x: Padded, axis: int, sweep: Sweep, count: Dim, fill: float, gap: int = 1
 ) -> tuple[Padded, Sweep, Axis]:
-    x, ((size, room),), (least, low) = p.plain(x, axis), p.axis(count), p.span(sweep.low)
-    reach = (room - 1) * sweep.stride + (sweep.size - 1) * sweep.dilation + 1
+    x, (least, low) = p.plain(x, axis), p.span(sweep.low)
     if least != low:
+        reach = _reach(p, sweep, count)
         x, low = surrounded(p, x, axis, sweep.low, Run(reach, reach), fill), 0
     elif sweep.high != 0 or gap > 1:
         x = p.masked(x, [axis], fill)
-    length = (x.room(axis) - 1) * gap + 1
+    return x, *with_room(p, sweep, low, (x.room(axis) - 1) * gap + 1, count)
+
+
+def _reach(p: Padder, sweep: Sweep, count: Dim) -> int:
+    return (room_of(p.axis(count)) - 1) * sweep.stride + (sweep.size - 1) * sweep.dilation + 1
+
+
+def with_room(p: Padder, sweep: Sweep, low: int, length: int, count: Dim) -> tuple[Sweep, Axis]:
+    """A sweep of fixed sizes over this padded length that has room for `count` positions, and the axis of those."""
     high = sweep.high if isinstance(sweep.high, int) else 0
-    sweep = replace(sweep, low=low, high=max(high, reach - low - length))
-    return x, sweep, (Run(size, *static([sweep.positions(length)])),)
+    sweep = replace(sweep, low=low, high=max(high, _reach(p, sweep, count) - low - length))
+    return sweep, (Run(size_of(p.axis(count)), *static([sweep.positions(length)])),)
 
 
 @pads(Pool)
 def _pool(p: Padder, op: Pool, shape: Shape, x: Padded) -> Padded:
-    every = range(len(shape))
     fill = neutral_element("max" if op.reducer == "max" else "sum", x.node.dtype)
-    masked, sweeps, axes = swept(p, x, every, op.sweeps, shape, fill)
+    masked, sweeps, axes = _swept(p, x, op, shape, fill)
     if op.reducer != "mean_inside" or masked.node is x.node:
         return applied(Pool(op.reducer, sweeps), [masked], axes)
     total = Node(Pool("sum", sweeps), [_widened(masked).node])
     spans = tuple(_ONE if sweep == Sweep() else own for sweep, own in zip(op.sweeps, x.axes, strict=True))
-    ones, _, _ = swept(p, Padded(build.full([*map(room_of, spans)], 1, total.dtype), spans), every, op.sweeps, shape, 0)
+    ones, _, _ = _swept(p, Padded(build.full([*map(room_of, spans)], 1, total.dtype), spans), op, shape, 0)
     return Padded(build.convert(build.div(total, Node(Pool("sum", sweeps), [ones.node])), x.node.dtype), tuple(axes))
 
 

@@ -13,7 +13,6 @@ from tensor_ir.graph import Graph, Node, origin
 from tensor_ir.ops.call import NamedCall
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.control import GetTupleElement, If, RegionOp, While
-from tensor_ir.ops.kernels.matmul import BottleneckKernel
 from tensor_ir.ops.leaves import Parameter
 from tensor_ir.sizes.ranges import Box
 from tensor_ir.types import INT64, TensorType, TupleType, Type
@@ -90,7 +89,7 @@ def _results(p: Padder, node: Node, operands: list[Padded]) -> _Results:
     if type(op) in FORMS and (result := FORMS[type(op)](p, op, node.shape, *operands)):
         return [result]
     if isinstance(op, Composite):
-        return _outputs(p, op.stagewise(*types) if isinstance(op, BottleneckKernel) else op.body(*types), operands)
+        return _outputs(p, op.body(*types), operands)
     raise CannotPadError(op.name + "".join(f" (node {source!r})" for source in node.sources[:1]))
 
 

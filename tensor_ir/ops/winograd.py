@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensor_ir import build
-from tensor_ir.dims import static
 from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.composite import Composite
@@ -100,7 +99,7 @@ class WinogradOutput(_Transform, kind="winograd_output"):
 
 def through_tiles(x: Node, weights: Node, sweeps: Sequence[Sweep], tile: int) -> Node:
     """The convolution of a channels-last x with a transformed kernel, which is (point, channels, features)."""
-    lengths = static(sweep.positions(length) for sweep, length in zip(sweeps, x.shape[1:3], strict=True))
+    lengths = [sweep.positions(length) for sweep, length in zip(sweeps, x.shape[1:3], strict=True)]
     high = (sweep.high + -length % tile for sweep, length in zip(sweeps, lengths, strict=True))
     padded = build.pad(x, (0, *(sweep.low for sweep in sweeps), 0), (0, *high, 0))
     products = build.apply(Dot.of("pbyxc", "pco", "pbyxo"), build.apply(WinogradInput(tile), padded), weights)

@@ -25,7 +25,9 @@ def test_the_embedding_server_gives_a_text_one_vector_in_any_batch(tmp_path, mon
         pytest.skip(f"the model cannot be downloaded: {error}")
     dims = {"batch_size": [8], "sequence_length": [16]}
     (bundle,) = eaves.optimize(tmp_path / files[0], dims=dims, strict=True, compare=False).save(tmp_path / "m.eaves")
-    client = TestClient(runpy.run_path(str(EXAMPLES / "embedding_server.py"))["make_app"](bundle, str(tmp_path / files[1])))
+    client = TestClient(
+        runpy.run_path(str(EXAMPLES / "embedding_server.py"))["make_app"](bundle, str(tmp_path / files[1]))
+    )
     texts = ["I can't log in to my account", "How do I reset my password?", "When will my parcel arrive?"]
     vectors = np.array(client.post("/embed", json=texts * 3).json())
     assert (vectors[1:3] @ vectors[0]).round(2).tolist() == [0.59, 0.02]

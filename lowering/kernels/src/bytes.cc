@@ -185,8 +185,7 @@ __attribute__((noinline)) void copy_runs(const uint8_t* from, Index from_step, u
 class ByteConv {
  public:
   explicit ByteConv(Call& call)
-      : spacing_(Spacing::read(call)),
-        windows_(Windows::read(call)),
+      : windows_(Windows::read(call)),
         groups_(call.size(1)),
         columns_(call.size(1)),
         channels_(windows_.channels / groups_),
@@ -195,12 +194,10 @@ class ByteConv {
         padded_columns_(round_up(columns_, kPanel)),
         kernels_(micro_kernels(call.flag())) {
     require(channels_ * groups_ == windows_.channels, "the groups do not divide the channels");
-    require(spacing_.gap == 0 || windows_.is_pointwise(), "only a matmul's rows may be spaced");
     const bool is_signed = call.next_input().dtype == DType::kInt8;
     const DType dtype = is_signed ? DType::kInt8 : DType::kUint8;
     flip_ = is_signed == kSignedRows ? 0 : 0x80;
-    image_ = call.input<uint8_t>(product({spacing_.extent(windows_.elements() / windows_.channels), windows_.channels}),
-                                 dtype);
+    image_ = call.input<uint8_t>(windows_.elements(), dtype);
     zero_ = *call.input<uint8_t>(1, dtype);
     weights_ = call.input<uint8_t>(product({groups_, padded_columns_, quads_, kQuad}), DType::kInt8);
     const Index row = groups_ * padded_columns_, rows = call.flag() ? 3 : 2;
@@ -208,12 +205,12 @@ class ByteConv {
     offsets_ = weight_sums_ + row;
     if (rows == 3) weight_zeros_ = offsets_ + row;
     if (call.result().dtype == DType::kFloat32) {
-      sink_ = Sink::result(call, windows_.count(), groups_ * columns_, spacing_);
+      sink_ = Sink::result(call, windows_.batch, windows_.spacing, groups_ * columns_);
       return;
     }
     sink_ = Sink::read(call, windows_.count(), groups_ * columns_);
     require(sink_.join == Join::kNone, "a quantized result cannot be joined");
-    quantized_ = Quantized(call, product({spacing_.extent(windows_.count()), groups_, columns_}), call.number());
+    quantized_ = Quantized(call, product({windows_.rows(), groups_, columns_}), call.number());
   }
 
   void run(const Threads& threads) const {
@@ -230,11 +227,7 @@ class ByteConv {
       const Scratch<uint32_t> row_sums(count);
       for (Index packed = -1; block < end; block++) {
         const Index group = block / blocks;
-        if (std::exchange(packed, group) != group) {
-          spacing_.each_run(first, count, [&](Index row, Index rows) {
-            pack(spacing_.place(first + row), rows, group, &patches[row * stride], stride, &row_sums[row]);
-          });
-        }
+        if (std::exchange(packed, group) != group) pack(first, count, group, patches.data(), stride, row_sums.data());
         for (Index row = 0; row < count; row += kRows) {
           multiply(&patches[row * stride], stride, &row_sums[row], first + row, std::min<Index>(kRows, count - row),
                    group, block % blocks * kBlockColumns);
@@ -318,12 +311,11 @@ class ByteConv {
     if (in_place.bias != nullptr) in_place.bias += column;
     in_place.write(tile, kBlockColumns, rows, width);
     for (Index row = 0; row < rows; row++) {
-      quantized_.write(spacing_.place(first + row) * sink_.stride + column, width,
+      quantized_.write(windows_.spacing.place(first + row) * sink_.stride + column, width,
                        [x = tile + row * kBlockColumns](Index i, auto /*lanes*/) EAVES_LAMBDA { return load(x + i); });
     }
   }
 
-  Spacing spacing_;
   Windows windows_;
   Index groups_, columns_, channels_, depth_, quads_, padded_columns_;
   const MicroKernels& kernels_;

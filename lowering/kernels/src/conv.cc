@@ -109,15 +109,13 @@ bool conv_narrow(const Threads& threads, const Windows& windows, const float* im
 }  // namespace
 
 void conv(Call& call) {
-  const Spacing spacing = Spacing::read(call);
   const Windows windows = Windows::read(call);
   const Index groups = call.size(1), columns = call.size(1), channels = windows.channels / groups;
   require(channels * groups == windows.channels, "the groups do not divide the channels");
   const Index depth = product({windows.taps(), channels});
-  require(spacing.gap == 0 || (windows.is_pointwise() && groups == 1), "only a matmul's rows may be spaced");
-  const float* image = call.input(product({spacing.extent(windows.elements() / windows.channels), windows.channels}));
+  const float* image = call.input(windows.elements());
   const Panels weights = Panels::read(call, groups, depth, columns);
-  const Sink sink = Sink::result(call, windows.count(), product({groups, columns}), spacing);
+  const Sink sink = Sink::result(call, windows.batch, windows.spacing, product({groups, columns}));
   if (groups > 1 && channels == columns &&
       conv_narrow<kLanes / 2>(call.threads(), windows, image, weights, groups, sink))
     return;
@@ -134,11 +132,7 @@ void conv(Call& call) {
         block += ceil_div(width, kBlockColumns);
       }
     };
-    if (sink.spacing.gap > 0) {
-      const Scratch<const float*> starts(count);
-      for (Index row = 0; row < count; row++) starts[row] = image + spacing.place(first + row) * channels;
-      multiply([&](Index /*group*/) { return Rows{count, channels, nullptr, 0, starts.data()}; });
-    } else if (windows.is_pointwise()) {
+    if (windows.is_pointwise() && !windows.has_gaps()) {
       multiply([&](Index group) {
         return Rows{count, channels, image + first * windows.channels + group * channels, windows.channels};
       });

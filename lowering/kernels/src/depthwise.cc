@@ -136,7 +136,7 @@ void depthwise(Call& call) {
   const Windows windows = Windows::read(call);
   const float* image = call.input(windows.elements());
   const float* weights = call.input(product({windows.taps(), windows.channels}));
-  const Sink sink = Sink::result(call, windows.count(), windows.channels);
+  const Sink sink = Sink::result(call, windows.batch, windows.spacing, windows.channels);
   const Index width = windows.x.positions, pieces = ceil_div(width, kLongestPiece);
   const Index work = std::min(width, kLongestPiece) * windows.channels;
   call.threads().in_runs(windows.count() / width * pieces, work, [&](Index begin, Index end) {
@@ -157,7 +157,7 @@ void bottleneck(Call& call) {
   const Windows windows = Windows::read(call);
   require(windows.is_flat() && windows.y.dilation == 1, "a bottleneck takes an image and an undilated window");
   const Sweep &y = windows.y, &x = windows.x;
-  const Index wide = windows.channels, pixels = product({windows.batch, y.length, x.length});
+  const Index wide = windows.channels, pixels = product({windows.batch, y.length_room, x.length_room});
   const bool expands = call.flag(), projects = call.flag();
   const Index narrow = expands ? call.size(1) : wide, columns = projects ? call.size(1) : wide;
   const float* image = call.input(product({pixels, narrow}));
@@ -166,7 +166,7 @@ void bottleneck(Call& call) {
   const float* taps = call.input(product({windows.taps(), wide}));
   const Sink convolved = projects ? Sink::read(call, windows.count(), wide) : Sink{};
   const Panels project = projects ? Panels::read(call, 1, wide, columns) : Panels{};
-  const Sink sink = Sink::result(call, windows.count(), columns);
+  const Sink sink = Sink::result(call, windows.batch, windows.spacing, columns);
   require(expanded.join == Join::kNone && convolved.join == Join::kNone, "only the last step may join another value");
 
   // Each band expands the lines at its edges again, so there are only a few.
@@ -184,8 +184,8 @@ void bottleneck(Call& call) {
         const Index height = y.place(number % y.positions, tap);
         lines[tap] = nullptr;
         if (!y.inside(height)) continue;
-        const Index line = number / y.positions * y.length + height, slot = height % y.size;
-        const float* source = image + line * x.length * narrow;
+        const Index line = number / y.positions * y.length_room + height, slot = height % y.size;
+        const float* source = image + line * x.length_room * narrow;
         lines[tap] = expands ? &ring[slot * line_size] : source;
         if (!expands || std::exchange(held[slot], line) == line) continue;
         Sink to_ring = expanded;

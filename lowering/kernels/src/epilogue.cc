@@ -74,10 +74,15 @@ Sink Sink::read(Call& call, Index rows, Index columns) {
   return sink;
 }
 
-Sink Sink::result(Call& call, Index rows, Index columns, Spacing spacing) {
-  Sink sink = read(call, spacing.extent(rows), columns);
-  sink.data = call.output(product({spacing.extent(rows), columns}));
-  if (rows > spacing.run) sink.spacing = spacing;
+Sink Sink::result(Call& call, Index rows, Index columns) {
+  Sink sink = read(call, rows, columns);
+  sink.data = call.output(product({rows, columns}));
+  return sink;
+}
+
+Sink Sink::result(Call& call, Index batch, const Spacing& spacing, Index columns) {
+  Sink sink = result(call, product({batch, spacing.room()}), columns);
+  if (spacing.has_gaps()) sink.spacing = &spacing;
   return sink;
 }
 
@@ -89,10 +94,12 @@ void Sink::write(const float* from, Index from_stride, Index rows, Index columns
       write_activated<A::kLeakyRelu>, write_activated<A::kSigmoid>,
   };
   const auto writer = kWriters[static_cast<int>(activation)];
-  if (spacing.gap == 0) return writer(*this, from, from_stride, rows, columns);
-  spacing.each_run(first_row, rows, [&](Index row, Index count) {
-    writer(at(row, 0), from + row * from_stride, from_stride, count, columns);
-  });
+  const Index count = adjacent(rows);
+  writer(*this, from, from_stride, count, columns);
+  for (Index row = count, more = 0; row < rows; row += more) {
+    const Sink next = at(row, 0);
+    writer(next, from + row * from_stride, from_stride, more = next.adjacent(rows - row), columns);
+  }
 }
 
 }  // namespace eaves

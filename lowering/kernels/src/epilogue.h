@@ -3,36 +3,13 @@
 
 #include "call.h"
 #include "simd.h"
+#include "spacing.h"
 
 namespace eaves {
 
 // In the order of ACTIVATIONS and JOINS in tensor_ir/ops/kernels/epilogue.py.
 enum class Activation { kNone, kClip, kGelu, kGeluTanh, kSilu, kHardSwish, kLeakyRelu, kSigmoid, kLast = kSigmoid };
 enum class Join { kNone, kAddBefore, kAddAfter, kMulAfter, kLast = kMulAfter };
-
-// Where the rows of a partial call lie: in runs, with the padding of each sequence of a batch between them.
-struct Spacing {
-  Index run = 0, gap = 0;
-
-  static Spacing read(Call& call) {
-    if (!call.is_partial()) return {};
-    const Index run = call.size(1);
-    return {run, call.size(run) - run};
-  }
-
-  [[nodiscard]] Index place(Index row) const { return gap == 0 ? row : row + row / run * gap; }
-  // Of so many rows, with the padding between them.
-  [[nodiscard]] Index extent(Index rows) const { return gap == 0 ? rows : rows + product({(rows - 1) / run, gap}); }
-
-  // Calls `body(row, rows)` for each run of adjacent rows among these. `row` counts from the first.
-  template <class Body>
-  void each_run(Index first, Index count, const Body& body) const {
-    for (Index row = 0, rows = 0; row < count; row += rows) {
-      rows = gap == 0 ? count : std::min(count - row, run - (first + row) % run);
-      body(row, rows);
-    }
-  }
-};
 
 // A matrix to store activation(x * scale + bias) in, joined with `other`, a matrix laid out like it.
 struct Sink {
@@ -45,19 +22,22 @@ struct Sink {
   Activation activation = Activation::kNone;
   float alpha = 0;
   float beta = 0;
-  Spacing spacing;
-  // The number of the row at `data`, where rows are spaced.
-  Index first_row = 0;
+  // Null unless padding lies between the rows. The number and the place are those of the row at `data`.
+  const Spacing* spacing = nullptr;
+  Index first_row = 0, first_place = 0;
 
   // The epilogue of a matrix of this size. Its `data` is left for the caller to set.
   static Sink read(Call& call, Index rows, Index columns);
   // The same for the call's result.
-  static Sink result(Call& call, Index rows, Index columns, Spacing spacing = {});
+  static Sink result(Call& call, Index rows, Index columns);
+  // The same for a batch of items whose rows may have padding between them. The spacing must outlive the sink.
+  static Sink result(Call& call, Index batch, const Spacing& spacing, Index columns);
 
   [[nodiscard]] Sink at(Index row, Index column) const {
     Sink moved = *this;
     moved.first_row += row;
-    const Index distance = (spacing.place(moved.first_row) - spacing.place(first_row)) * stride + column;
+    if (row != 0) moved.first_place = spacing != nullptr ? spacing->place(moved.first_row) : first_place + row;
+    const Index distance = (moved.first_place - first_place) * stride + column;
     moved.data += distance;
     if (other != nullptr) moved.other += distance;
     if (scale != nullptr) moved.scale += column;
@@ -67,7 +47,11 @@ struct Sink {
 
   // Whether it is simple enough for a micro-kernel to apply in its registers: a bias, a term and a clip.
   [[nodiscard]] bool is_plain() const {
-    return scale == nullptr && join <= Join::kAddBefore && activation <= Activation::kClip && spacing.gap == 0;
+    return scale == nullptr && join <= Join::kAddBefore && activation <= Activation::kClip;
+  }
+  // How many of its first rows lie side by side.
+  [[nodiscard]] Index adjacent(Index rows) const {
+    return spacing != nullptr ? spacing->adjacent(first_row, rows) : rows;
   }
   [[nodiscard]] float low() const { return activation == Activation::kClip ? alpha : -kInfinity; }
   [[nodiscard]] float high() const { return activation == Activation::kClip ? beta : kInfinity; }

@@ -162,12 +162,8 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   const Index height = strips > most_strips(kTileRows) && strips <= most_strips(4) ? 4 : kTileRows;
   const Index tiles = ceil_div(a.count, height);
   const Sink* const sink = target.sink;
-  const float* const other = sink != nullptr ? sink->other : nullptr;
-  const bool direct = sink != nullptr && sink->is_plain() && columns % kStrip == 0 && (other == nullptr || !target.add);
-  // Each tile's first column, in the first row.
-  float* const c = direct ? sink->data : target.c;
-  const float* const term = target.add ? target.c : direct ? other : nullptr;
-  const float* const bias = !direct ? nullptr : sink->bias != nullptr ? sink->bias : kNoBias;
+  const bool plain =
+      sink != nullptr && sink->is_plain() && columns % kStrip == 0 && (sink->other == nullptr || !target.add);
   const float* starts[kTileRows];
   Tile tile{};
   tile.a = starts;
@@ -176,9 +172,7 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
   tile.segments = pass.segments;
   tile.length = pass.length;
   tile.b_panel_bytes = b.panel_bytes();
-  tile.c_stride = direct ? sink->stride : target.c_stride;
-  tile.term_stride = target.add ? target.c_stride : tile.c_stride;
-  if (direct) tile.low = sink->low(), tile.high = sink->high();
+  if (plain) tile.low = sink->low(), tile.high = sink->high();
   const auto calls =
       static_cast<uint32_t>(std::max<Index>(tiles * ceil_div(strips, most_strips(static_cast<int>(height))), 1));
   tile.ahead_step =
@@ -194,20 +188,27 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
     } else {
       EAVES_UNROLL for (Index i = 0; i < kTileRows; i++) starts[i] = a.first + (row + std::min(i, rows - 1)) * a.stride;
     }
-    if (other != nullptr) prefetch_tile(sink->at(row, 0).other, sink->stride, rows, columns);
-    float* const sums = c + (direct || target.keeps_rows ? row * tile.c_stride : 0);
+    const Sink own = sink != nullptr ? sink->at(row, 0) : Sink{};
+    if (own.other != nullptr) prefetch_tile(own.other, own.stride, rows, columns);
+    const bool direct = plain && own.adjacent(rows) == rows;
+    tile.c_stride = direct ? own.stride : target.c_stride;
+    tile.term_stride = target.add ? target.c_stride : tile.c_stride;
+    // The tile's first column.
+    float* const sums = direct ? own.data : target.c + (target.keeps_rows ? row * target.c_stride : 0);
+    const float* const term = target.add ? target.c + row * target.c_stride : direct ? own.other : nullptr;
+    const float* const bias = !direct ? nullptr : own.bias != nullptr ? own.bias : kNoBias;
     const Index most = most_strips(static_cast<int>(rows)), usual = usual_strips(static_cast<int>(rows));
     for (Index strip = 0; strip < strips; call++) {
       const Index panel = strip / kPanelStrips, width = strips - strip <= most ? strips - strip : usual;
       tile.b = b.data + panel * tile.b_panel_bytes;
       tile.c = sums + panel * kPanel;
-      if (term != nullptr) tile.term = term + row * tile.term_stride + panel * kPanel;
-      if (bias != nullptr) tile.bias = bias + panel * kPanel;
+      tile.term = term != nullptr ? term + panel * kPanel : nullptr;
+      tile.bias = bias != nullptr ? bias + panel * kPanel : nullptr;
       tile.ahead = ahead.start + call % kBlockPanels * ahead.panel_bytes + call / kBlockPanels * ahead_per_call;
       kernels[(rows - 1) * kBlockStrips + width - 1](tile);
       strip += width;
     }
-    if (sink != nullptr && !direct) sink->at(row, 0).write(sums, target.c_stride, rows, columns);
+    if (sink != nullptr && !direct) own.write(sums, target.c_stride, rows, columns);
     row += rows;
   }
 }

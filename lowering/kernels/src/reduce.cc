@@ -167,7 +167,7 @@ void each_row_and_peak(Call& call, Body body) {
   });
 }
 
-// Calls `body(number, pixels, each_pixel)` for each window. The last two cover the taps that lie in the image.
+// Calls `body(place, pixels, each_pixel)` for each window. The last two cover the taps that lie in the image.
 template <class T, class Body>
 void each_window(const Threads& threads, const Windows& windows, const T* image, Body body) {
   const Index channels = windows.channels;
@@ -177,7 +177,7 @@ void each_window(const Threads& threads, const Windows& windows, const T* image,
     for (Index number = begin; number < end; number++, windows.advance(at)) {
       const Index z0 = z.first_tap(at.z), z1 = z.end_tap(at.z), y0 = y.first_tap(at.y), y1 = y.end_tap(at.y);
       const Index x0 = x.first_tap(at.x), x1 = x.end_tap(at.x);
-      body(number, (z1 - z0) * (y1 - y0) * (x1 - x0), [&](auto visit) EAVES_LAMBDA {
+      body(windows.spacing.place(number), (z1 - z0) * (y1 - y0) * (x1 - x0), [&](auto visit) EAVES_LAMBDA {
         for (Index i = z0; i < z1; i++) {
           for (Index j = y0; j < y1; j++) {
             const T* line = image + windows.line(at, i, j);
@@ -195,7 +195,7 @@ void max_pool(Call& call, const Windows& windows, DType dtype) {
   typedef Byte Run __attribute__((vector_size(kRun)));  // NOLINT(modernize-use-using)
   const Index channels = windows.channels;
   const Byte* image = call.input<Byte>(windows.elements(), dtype);
-  Byte* result = call.output<Byte>(product({windows.count(), channels}), dtype);
+  Byte* result = call.output<Byte>(product({windows.rows(), channels}), dtype);
   each_window(call.threads(), windows, image, [&](Index number, Index /*pixels*/, auto each_pixel) EAVES_LAMBDA {
     const auto reduce = [&](Index first, auto zeros) EAVES_LAMBDA {
       using Bytes = decltype(zeros);
@@ -234,7 +234,7 @@ void pool(Call& call) {
                                                : max_pool<uint8_t>(call, windows, DType::kUint8);
   }
   const float* image = call.input(windows.elements());
-  float* result = call.output(product({windows.count(), windows.channels}));
+  float* result = call.output(product({windows.rows(), windows.channels}));
   const Index channels = windows.channels, taps = windows.taps();
   with_reducer(reducer, [&](auto combine) {
     each_window(call.threads(), windows, image, [&](Index number, Index inside, auto each_pixel) EAVES_LAMBDA {
@@ -273,12 +273,12 @@ void log_softmax(Call& call) {
 // The layer norm of each row or, if it is not centred, the RMS norm.
 void row_norm(Call& call) {
   const Spacing spacing = Spacing::read(call);
-  const Index rows = call.size(1), columns = call.size(1);
+  const Index batch = call.size(1), columns = call.size(1), rows = product({batch, spacing.size()});
   const bool centred = call.flag();
   const float epsilon = call.number();
   const auto count = static_cast<float>(columns);
-  const float* input = call.input(product({spacing.extent(rows), columns}));
-  const Sink sink = Sink::result(call, rows, columns, spacing);
+  const float* input = call.input(product({batch, spacing.room(), columns}));
+  const Sink sink = Sink::result(call, batch, spacing, columns);
   call.threads().in_runs(rows, columns, [&](Index begin, Index end) {
     write_rows(sink, begin, end, columns, [&](Index row) EAVES_LAMBDA {
       const float* x = input + spacing.place(row) * columns;

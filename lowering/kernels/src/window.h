@@ -4,17 +4,27 @@
 #include <utility>
 
 #include "call.h"
+#include "spacing.h"
 
 namespace eaves {
 
 struct Sweep {
   Index length, positions, size, stride, low, dilation;
+  // With their padding, in a partial call.
+  Index length_room, positions_room;
 
   static Sweep read(Call& call) {
     constexpr Index kLimit = Index{1} << 30;  // A sum of two products of two still fits.
     // No image is empty, as its buffer would then set no bound to its other sizes.
-    return {call.size(1, kLimit), call.size(1, kLimit), call.size(1, kLimit),
-            call.size(1, kLimit), call.size(0, kLimit), call.size(1, kLimit)};
+    const Index length = call.size(call.is_partial() ? 0 : 1, kLimit), positions = call.size(1, kLimit);
+    Sweep sweep{
+        length, positions, call.size(1, kLimit), call.size(1, kLimit), call.size(0, kLimit), call.size(1, kLimit),
+        length, positions};
+    if (call.is_partial()) {
+      sweep.length_room = call.size(std::max<Index>(length, 1), kLimit);
+      sweep.positions_room = call.size(positions, kLimit);
+    }
+    return sweep;
   }
 
   // Where a tap of a window lies in the image, or in its padding.
@@ -37,16 +47,26 @@ struct Windows {
   Index batch;
   Sweep z, y, x;
   Index channels;
+  // Of the result.
+  Spacing spacing{
+      {{{z.positions, z.positions_room}, {y.positions, y.positions_room}, {x.positions, x.positions_room}}}};
 
   static Windows read(Call& call) {
     return {call.size(1), Sweep::read(call), Sweep::read(call), Sweep::read(call), call.size(1)};
   }
 
-  [[nodiscard]] Index elements() const { return product({batch, z.length, y.length, x.length, channels}); }
+  [[nodiscard]] Index elements() const {
+    return product({batch, z.length_room, y.length_room, x.length_room, channels});
+  }
   [[nodiscard]] Index count() const { return product({batch, z.positions, y.positions, x.positions}); }
+  // Of the result, with its padding.
+  [[nodiscard]] Index rows() const { return product({batch, spacing.room()}); }
   [[nodiscard]] Index taps() const { return product({z.size, y.size, x.size}); }
   [[nodiscard]] bool is_pointwise() const { return z.is_pointwise() && y.is_pointwise() && x.is_pointwise(); }
-  [[nodiscard]] bool is_flat() const { return z.is_pointwise() && z.length == 1; }
+  [[nodiscard]] bool has_gaps() const {
+    return z.length < z.length_room || y.length < y.length_room || x.length < x.length_room;
+  }
+  [[nodiscard]] bool is_flat() const { return z.is_pointwise() && z.length_room == 1; }
 
   struct Position {
     Index image, z, y, x;
@@ -71,7 +91,7 @@ struct Windows {
   [[nodiscard]] Index line(const Position& at, Index z_tap, Index y_tap) const {
     const Index depth = z.place(at.z, z_tap), height = y.place(at.y, y_tap);
     if (!z.inside(depth) || !y.inside(height)) return -1;
-    return ((at.image * z.length + depth) * y.length + height) * x.length * channels;
+    return ((at.image * z.length_room + depth) * y.length_room + height) * x.length_room * channels;
   }
 
   // Neighbouring windows of one line of the result, and the line of the image that one line of their taps sees.

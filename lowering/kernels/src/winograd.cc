@@ -44,7 +44,7 @@ class Winograd {
         columns_(call.size(1)),
         image_(call.input(windows.elements())),
         weights_(Panels::read(call, kPoints, windows.channels, columns_)),
-        sink_(Sink::result(call, windows.count(), columns_)),
+        sink_(Sink::result(call, windows.batch, windows_.spacing, columns_)),
         across_(ceil_div(windows.x.positions, Tile)),
         down_(ceil_div(windows.y.positions, Tile)),
         input_stride_(round_up(windows.channels, kPanel)),

@@ -1,10 +1,10 @@
 """Matmuls and channels-last convolutions on packed weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensor_ir import build
 from tensor_ir.dims import Dim, is_static, product
-from tensor_ir.graph import Graph, Node
+from tensor_ir.graph import Node
 from tensor_ir.ops.base import require
 from tensor_ir.ops.conv_forms import ShiftedSum
 from tensor_ir.ops.dot import Dot
@@ -89,7 +89,7 @@ class WinogradKernel(KernelWithEpilogue, kind="winograd_kernel"):
     def infer_core(self, x: TensorType, packed: TensorType) -> TensorType:
         windows = [(sweep.size, sweep.stride, sweep.dilation) for sweep in self.sweeps]
         result = swept(x, self.sweeps, self.columns)
-        fits = self.tile in TILES and windows == [(WINDOW, 1, 1)] * 2 and is_static(result.shape[1:])
+        fits = self.tile in TILES and windows == [(WINDOW, 1, 1)] * 2
         require(fits and is_packed(packed, self.points, x.shape[-1], self.columns), "{} on {} and {}", self, x, packed)
         return result
 
@@ -145,15 +145,6 @@ class BottleneckKernel(KernelWithEpilogue, kind="bottleneck_kernel"):
             count = 1 + stage.epilogue.arity
             x, operands = stage.expand(x, *operands[:count]), operands[count:]
         return x
-
-    def stagewise(self, *operands: TensorType) -> Graph:
-        """The same as a kernel for each stage."""
-        parameters = tuple(build.parameter(str(position), type_) for position, type_ in enumerate(operands))
-        (x, *rest), (*first, last) = parameters, self.stages
-        for stage in (*first, replace(last, epilogue=self.epilogue)):
-            count = 1 + stage.epilogue.arity
-            x, rest = Node(stage, [x, *rest[:count]]), rest[count:]
-        return Graph(parameters, (x,))
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,9 @@ def test_padding_that_showed_would_fail_verification(monkeypatch):
 
 def test_a_bucket_that_the_original_never_ran_in_is_unchecked():
     model = parse(
-        """(float[n] x) => (float[n] y) { n = Size(x) places = Range(zero, n, one) t = Gather(table, places) y = Add(x, t) }""",
+        """(float[n] x) => (float[n] y) {
+            n = Size(x) places = Range(zero, n, one) t = Gather(table, places) y = Add(x, t)
+        }""",
         zero=np.array(0),
         one=np.array(1),
         table=normal(6),

@@ -1,7 +1,6 @@
 """The kernels at each vector width, outside XLA: under the sanitizers on this processor, and emulated for NEON."""
 
 import itertools
-import math
 from dataclasses import replace
 from functools import cache
 
@@ -96,31 +95,42 @@ def test_a_damaged_call_is_refused_or_stays_in_bounds(run, width, family):
 
 
 def partial_request(case):
-    """For the first of the rows of each sequence of its result, or the first images. Gives what is written too."""
-    shape, op = case.expected.shape, case.node.op
-    by_rows = not getattr(getattr(op, "inner", op), "sweeps", ())
-    period = shape[-2] if by_rows else 1
-    run, outer = case.between(1, period), case.between(1, math.prod(shape[:-2]) if by_rows else shape[0])
-    limits = np.array([outer * run, run], np.int64)
-    call = kernel_call(Node(PartialKernel(op, period), [*case.node.inputs, build.constant(limits)]))
-    written = np.zeros(shape, bool)
-    (written.reshape(-1, *shape[-2:])[:outer, :run] if by_rows else written[:outer]).fill(True)
+    """For the first few places along each axis of its result but the last. Gives what is written too."""
+    (*rooms, _), op = case.expected.shape, getattr(case.node.op, "inner", case.node.op)
+    sweeps = op.op.sweeps[1:-1] if hasattr(op, "op") else getattr(getattr(op, "depthwise", op), "sweeps", ())
+    sizes = [case.between(1, room) for room in rooms]
+    lengths, lows = (case.operands[0].shape[1:], [x.low for x in sweeps]) if sweeps else (sizes[1:], [0] * len(rooms))
+    limits = np.array([sizes[0], *itertools.chain(*zip(lengths, sizes[1:], lows, strict=False))], np.int64)
+    partial = PartialKernel(case.node.op, () if sweeps else tuple(rooms[1:]))
+    call = kernel_call(Node(partial, [*case.node.inputs, build.constant(limits)]))
+    written = np.zeros(case.expected.shape, bool)
+    written[tuple(map(slice, sizes))] = True
     return Request(call.kernel, call.sizes, call.numbers, [*case.operands, limits], case.expected, 3, True), written
 
 
 @pytest.mark.parametrize(
-    "family", ["matmul", "plain_matmul", "conv", "depthwise", "norm", "byte_conv", "requantizing_conv"]
+    "family",
+    [
+        x
+        for x in FAMILIES
+        if x.endswith(("matmul", "conv", "pool")) or x in ("winograd", "depthwise", "bottleneck", "norm")
+    ],
 )
 @pytest.mark.parametrize("width", SANITIZED)
 def test_a_partial_call_skips_the_padding_and_stays_in_bounds(run, width, family):
-    chosen = [case for case in cases(family) if case.expected.ndim > 1]
+    chosen = [case for case in cases(family) if 1 < case.expected.ndim < 6]
     requests, masks = zip(*map(partial_request, chosen), strict=True)
     for case, result, written in zip(chosen, run(width, requests), masks, strict=True):
         assert (result[~written].view(np.uint8) == UNWRITTEN).all(), case.name
         case.check(np.where(written, result, case.expected))
     rng, smallest = np.random.default_rng(0), sorted(requests, key=lambda each: each.result.size)[:8]
-    limits = [np.array(pair, np.int64) for pair in itertools.product([-1, 0, 1, 2, 1000, *HUGE[::3]], repeat=2)]
-    wrong = [replace(each, inputs=[*each.inputs[:-1], x]) for each in smallest for x in limits]
+    wrong = [
+        replace(each, inputs=[*each.inputs[:-1], np.where(np.arange(len(limits)) == place, size, limits)])
+        for each in smallest
+        for limits in each.inputs[-1:]
+        for place in range(len(limits))
+        for size in (-1, 0, limits[place] + 1, 1000, *HUGE[::3])
+    ]
     answers = run(width, wrong + [damaged(each, rng) for each in smallest for _ in range(30)])
     assert 0 < sum(isinstance(each, str) for each in answers) < len(answers)
 

@@ -27,7 +27,14 @@ from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherN
 from tensor_ir.ops.kernels.attention import AttentionKernel, RotaryKernel
 from tensor_ir.ops.kernels.epilogue import Epilogue
 from tensor_ir.ops.kernels.integer import ByteKernel, QuantizeKernel, RequantizingKernel
-from tensor_ir.ops.kernels.matmul import BottleneckKernel, ConvKernel, DepthwiseKernel, GatherKernel, MatmulKernel
+from tensor_ir.ops.kernels.matmul import (
+    BottleneckKernel,
+    ConvKernel,
+    DepthwiseKernel,
+    GatherKernel,
+    MatmulKernel,
+    WinogradKernel,
+)
 from tensor_ir.ops.kernels.recurrent import RecurrentKernel
 from tensor_ir.ops.kernels.rows import GroupNormKernel, NormKernel, PlainKernel
 from tensor_ir.ops.leaves import DimValues, Iota
@@ -179,6 +186,16 @@ ANY_SIZE = [
         RecurrentKernel("gru"), [concat([x] * 3, 2), weight(3, 4, 16), weight(12), build.full(x.shape[1:], 1, FLOAT32)]
     ),
     bottleneck,
+    *(
+        lambda x, t=t: Node(
+            WinogradKernel((Sweep(3, 1, 1, 1),) * 2, t, 4, epilogue=JOINED),
+            [image(x), weight((t + 2) ** 2, 4, 16), weight(4), image(x)],
+        )
+        for t in (2, 4)
+    ),
+    lambda x: Node(ConvKernel((Sweep(2, 1, 2, 1), Sweep(1)), 2, 2), [concat([image(x)] * 2, 0), weight(2, 4, 16)]),
+    lambda x: Node(MatmulKernel(3), [build.broadcast(x, (x.shape[1], x.shape[0], *x.shape)), weight(1, 4, 16)]),
+    lambda x: Node(NormKernel(False, 1e-3), [build.broadcast(x, (x.shape[1], *x.shape))]),
 ]
 NOT_EMPTY = [
     *(lambda x, r=r: apply(ArgReduce(r, 1), call("select", call("lt", x, 1), -math.inf, x)) for r in ("max", "min")),
