@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from eaves.result import Result
     from eaves.tuning.calibration import Calibration, calibrate
     from lowering.runtime.program import Program
-    from lowering.runtime.session import Session
+    from lowering.runtime.session import ProgramSession
 
 __version__ = VERSION
 
@@ -43,12 +43,12 @@ __all__ = [
     "OptimizedFunction",
     "Options",
     "Program",
+    "ProgramSession",
     "RemoteResult",
     "Report",
     "Result",
     "RuleInfo",
     "ServiceError",
-    "Session",
     "TargetInfo",
     "UnsupportedModelError",
     "VerificationError",
@@ -76,7 +76,7 @@ _NAMES_BY_MODULE = {
     "eaves.result": ("Result",),
     "eaves.tuning.calibration": ("Calibration", "calibrate"),
     "lowering.runtime.program": ("Program",),
-    "lowering.runtime.session": ("Session",),
+    "lowering.runtime.session": ("ProgramSession",),
 }
 
 if not TYPE_CHECKING:

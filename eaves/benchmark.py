@@ -13,7 +13,7 @@ from eaves.options import Options
 from eaves.pipeline import Job
 from eaves.report import Record, Report, Timing
 from eaves.reporting.comparison import comparison_of
-from eaves.serving.plan import Plan, plan_of
+from eaves.serving.plan import BucketPlan, plan_of
 from eaves.serving.workloads import MAX_CALLS, Workload, generation, stream
 from eaves.stages import Progress
 from eaves.timing import time_in_turns, timing_of
@@ -111,7 +111,7 @@ class _Race:
         self.notes: list[str] = []
         self._workload: Workload | None = None
 
-    def choose(self, graph: Graph, plan: Plan, sampler: Sampler, samples: Mapping[str, Any]) -> None:
+    def choose(self, graph: Graph, plan: BucketPlan, sampler: Sampler, samples: Mapping[str, Any]) -> None:
         """Before the work, so that a workload that cannot be had is refused at once."""
         self._sampler, sizes = sampler, plan.typical | given_sizes(graph, samples)
         if self._requests:

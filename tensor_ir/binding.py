@@ -74,10 +74,12 @@ def bind_graph(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
     def bound(node: Node, operands: list[Node]) -> Node:
         op = bind(node.op, sizes).with_regions([bind_graph(region, sizes) for region in node.op.regions])
         copy = Node(op, operands)
-        if isinstance(op, Pool):
+        if isinstance(pool := getattr(op, "op", op), Pool):  # A kernel may stand in for it.
             # Its symbolic size holds only if a window fits. Otherwise formats differ on how many there are.
             sides = zip(node.shape, copy.shape, strict=True)
-            lost = any(old != new == 0 and sweep.stride > 1 for (old, new), sweep in zip(sides, op.sweeps, strict=True))
+            lost = any(
+                old != new == 0 and sweep.stride > 1 for (old, new), sweep in zip(sides, pool.sweeps, strict=True)
+            )
             require(not lost, "a pool's window is larger than {}; give these sizes as fixed ones", operands[0].type)
         return copy
 

@@ -32,6 +32,8 @@ class Bindings:
     """For those that were given as lists."""
     unmentioned: tuple[str, ...] = ()
     """The dims that stay dynamic since `dims` says nothing of them."""
+    emptied: tuple[str, ...] = ()
+    """The inputs with a dynamic dim that was given as 0."""
 
 
 def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_shapes: bool) -> Bindings:
@@ -45,16 +47,19 @@ def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_s
     asked, said, sizes = _with_dims(declared, options)
     ranges = {name: _span(given) for name, given in sizes.items()}
     steps = {name: given for name, given in sizes.items() if isinstance(given, tuple)}
-    if not needs_shapes:
-        told = {name: _named(name, value) for name, value in declared.items() if name not in constants}
-        fixed = {name: dims for name, dims in told.items() if any(isinstance(said.get(dim), int) for dim in dims)}
-        shapes = {name: tuple(said.get(dim, dim) for dim in dims) for name, dims in fixed.items()}
-        return Bindings(shapes | asked, samples, constants, ranges, steps)
-    shapes = _settled_shapes(declared, asked, said, {**samples, **constants}, constants, options.dims or options.carry)
+    if needs_shapes:
+        rest_stay = bool(options.dims or options.carry)
+        shapes = _settled_shapes(declared, asked, said, samples | constants, constants, rest_stay)
+    else:
+        own = {name: _named(name, value) for name, value in declared.items() if name not in constants}
+        fixed = {name: dims for name, dims in own.items() if any(isinstance(said.get(dim), int) for dim in dims)}
+        shapes = {name: tuple(said.get(dim, dim) for dim in dims) for name, dims in fixed.items()} | asked
     known = {*said.values(), *(dim for shape in asked.values() for dim in shape)}
-    left = (dim for name, value in declared.items() if name not in constants for dim in shapes.get(name, ()) or ())
-    unmentioned = tuple(dict.fromkeys(dim for dim in left if isinstance(dim, str) and dim not in known))
-    return Bindings(shapes, samples, constants, ranges, steps, unmentioned)
+    left = dict.fromkeys(dim for shape in shapes.values() for dim in shape if needs_shapes and dim not in known)
+    emptied = (name for name, shape in shapes.items() if shape.count(0) > _named(name, declared[name]).count(0))
+    return Bindings(
+        shapes, samples, constants, ranges, steps, tuple(x for x in left if isinstance(x, str)), (*emptied,)
+    )
 
 
 def _named(name: str, value: onnx_ir.Value) -> Shape:
@@ -143,7 +148,7 @@ def _settled_shapes(
     told: Mapping[int | str, int | str],
     arrays: Mapping[str, Any],
     constants: Mapping[str, Any],
-    rest_stay: object,
+    rest_stay: bool,
 ) -> dict[str, Shape]:
     """A shape for each input with dynamic dims. What is said of a named dim holds wherever the model uses it.
 

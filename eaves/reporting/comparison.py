@@ -31,7 +31,7 @@ def with_comparison(report: Report, job: Optimizer, artifact: Artifact, sampler:
     try:
         if not job.target.attached:
             raise CannotRunError("the device is not attached")
-        if is_idle(job.graph):
+        if is_idle(job.graph, job.bindings):
             raise CannotRunError("the model has nothing to compute at these shapes")
         if report.weights.before_bytes > _MOST_WEIGHT_BYTES:
             raise CannotRunError("it would hold two copies of so large a model in memory: use `eaves bench`")
@@ -42,7 +42,7 @@ def with_comparison(report: Report, job: Optimizer, artifact: Artifact, sampler:
     return report.model_copy(update={"timings": report.timings | job.stages.seconds()})
 
 
-def _original_call(job: Optimizer, inputs: Mapping[str, Any]) -> tuple[Callable[[], object], float]:
+def original_call(job: Optimizer, inputs: Mapping[str, Any]) -> tuple[Callable[[], object], float]:
     """A run of the original with its runtime's optimizations on, and the seconds that the first one took."""
     try:
         call = partial(job.source.open(optimized=True), {**inputs, **job.bindings.constants})
@@ -53,7 +53,7 @@ def _original_call(job: Optimizer, inputs: Mapping[str, Any]) -> tuple[Callable[
 
 def _measure(job: Optimizer, artifact: Artifact, sampler: Sampler, report: Report) -> SpeedComparison:
     sample = Sample(_inputs(job, sampler, report), {})
-    original, first = _original_call(job, sample.inputs)
+    original, first = original_call(job, sample.inputs)
     if first > _LONGEST_RUN:
         raise CannotRunError(f"one run of the original takes {scaled(first, 's')}: use `eaves bench`")
     ours = partial(artifact.open(optimized=True), sample.inputs)

@@ -94,7 +94,7 @@ def _summary(job: Optimizer, graph: Graph, costs: Estimate, ops: dict[str, int])
 
 def _warnings_on_dims(job: Optimizer) -> list[str]:
     warnings = []
-    if empty := [name for name, shape in job.bindings.shapes.items() if 0 in shape]:
+    if empty := job.bindings.emptied:
         warnings.append(
             f"a dim of 0 makes these inputs empty: {listed(empty)}. To let a dim vary, give it a range or a name"
         )

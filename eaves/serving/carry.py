@@ -62,7 +62,7 @@ def likely_carry(graph: Graph) -> dict[str, str]:
         named = _matching(graph, source, target)
         pairs = {out: name for out, name in named.items() if name in graph.named_inputs}
         if pairs and all(_is_state(graph.named_inputs[name], graph.named_outputs[out]) for out, name in pairs.items()):
-            return {source: target} if pairs == named else pairs
+            return {source: target} if pairs == named and len(pairs) > 1 else pairs
     return {}
 
 

@@ -24,7 +24,7 @@ _WORTH_A_STEP = math.log(1.5)
 
 
 @dataclass(frozen=True)
-class Plan:
+class BucketPlan:
     picker: SizePicker
     carry: Mapping[str, str]
     ladders: Mapping[str, Ladder]
@@ -38,7 +38,7 @@ class Plan:
         return {name: ladder.whole for name, ladder in self.ladders.items()}
 
 
-def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: CostModel | None) -> Plan:
+def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: CostModel | None) -> BucketPlan:
     """Without `costs`, for a target that needs no buckets, the ranges stay whole."""
     picker = SizePicker(graph, carry, bindings.steps)
     ranges = _ranges(graph, bindings, picker)
@@ -47,7 +47,7 @@ def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: 
         ladders |= {name: Ladder(ranges[name].low, steps) for name, steps in bindings.steps.items() if name in ranges}
     if not ranges or ranges.keys() != {*picker.symbols}:
         ladders |= {name: _ladder(span, 4) for name, span in ranges.items() if costs and name not in bindings.steps}
-        return Plan(picker, carry, ladders, [], _middles(ranges))
+        return BucketPlan(picker, carry, ladders, [], _middles(ranges))
     typical, minor = _checked(graph, picker, ranges), set[str]()
     if costs is not None:
         spreads = _spreads(graph, picker, ranges, costs)
@@ -63,14 +63,14 @@ def plan_for(graph: Graph, bindings: Bindings, carry: Mapping[str, str], costs: 
             box[name] = Span(low, high if name in minor else min(high, span_of(dim, box).high))
         if all(low <= high for low, high in box.values()) and (cases := picker.cases(box)):
             buckets.append((box, cases))
-    return Plan(picker, carry, ladders, buckets, typical)
+    return BucketPlan(picker, carry, ladders, buckets, typical)
 
 
-def plan_of(graph: Graph, serving: Serving) -> Plan:
+def plan_of(graph: Graph, serving: Serving) -> BucketPlan:
     """For a program that is built already, and has no buckets left to verify."""
     picker, ranges = SizePicker(graph, serving.carry), {name: x.whole for name, x in serving.ladders.items()}
     typical = picker.inside(ranges) if ranges.keys() == {*picker.symbols} else None
-    return Plan(picker, serving.carry, serving.ladders, [], typical or _middles(ranges))
+    return BucketPlan(picker, serving.carry, serving.ladders, [], typical or _middles(ranges))
 
 
 def _middles(ranges: Box) -> Sizes:

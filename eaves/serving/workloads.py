@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eaves.frontends.source import Run
-from eaves.serving.plan import Plan
+from eaves.serving.plan import BucketPlan
 from eaves.verify.samples import Sampler
 from tensor_ir.errors import InvalidOptionError
 from tensor_ir.sizes.ranges import box_text
@@ -45,7 +45,7 @@ class Workload:
         return play
 
 
-def stream(plan: Plan, sampler: Sampler, count: int) -> Workload:
+def stream(plan: BucketPlan, sampler: Sampler, count: int) -> Workload:
     """Sizes drawn evenly from the ranges, the same on every run."""
     if not plan.ladders or not plan.ladders.keys() >= {*plan.picker.leaders}:
         raise InvalidOptionError("requests draws its sizes from ranges: give each dynamic dim one, or a size, in dims")
@@ -54,7 +54,7 @@ def stream(plan: Plan, sampler: Sampler, count: int) -> Workload:
     return Workload(list(map(sampler.inputs_at, sizes)), f"{count} requests with {box_text(plan.ranges)}")
 
 
-def generation(plan: Plan, sampler: Sampler, first: Mapping[str, int], count: int) -> Workload:
+def generation(plan: BucketPlan, sampler: Sampler, first: Mapping[str, int], count: int) -> Workload:
     """A prompt of the `first` sizes, and then single steps on generated inputs."""
     if not plan.carry:
         raise InvalidOptionError("steps times a session: pass carry as well")

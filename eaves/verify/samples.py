@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
+from eaves.frontends.bindings import Bindings
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run
 from eaves.serving.carry import likely_pairs
 from eaves.serving.picking import SizePicker
-from eaves.serving.plan import Plan
+from eaves.serving.plan import BucketPlan
 from eaves.verify.saturating import can_saturate, saturating_inputs
 from eaves.verify.sizes import candidate_sizes
 from eaves.verify.values import InputMaker
@@ -48,7 +49,11 @@ class Sampler:
     """The user's sample inputs, with generated ones for those that are missing. Each call draws new values."""
 
     def __init__(
-        self, graph: Graph, declared: Mapping[str, onnx_ir.Value], given: Mapping[str, Any], plan: Plan | None = None
+        self,
+        graph: Graph,
+        declared: Mapping[str, onnx_ir.Value],
+        given: Mapping[str, Any],
+        plan: BucketPlan | None = None,
     ) -> None:
         self._graph, self._plan = graph, plan
         self._maker = InputMaker(graph, declared, given)
@@ -207,11 +212,10 @@ def given_sizes(graph: Graph, given: Mapping[str, Any]) -> dict[str, int]:
     return sizes_from_shapes(graph, {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray)})
 
 
-def is_idle(graph: Graph) -> bool:
-    """Whether a dim of 0 leaves every input, or every output, without elements."""
-    sides = (graph.inputs, graph.outputs)
-    empty = [[isinstance(x.type, TensorType) and 0 in x.shape for x in side] for side in sides]
-    return any(empty[0]) and any(map(all, empty))
+def is_idle(graph: Graph, bindings: Bindings) -> bool:
+    """Whether a dim that was given as 0 leaves every input, or every output, without elements."""
+    empty = ((isinstance(x.type, TensorType) and 0 in x.shape for x in side) for side in (graph.inputs, graph.outputs))
+    return bool(bindings.emptied) and any(map(all, empty))
 
 
 def _is_flag(type_: object) -> bool:

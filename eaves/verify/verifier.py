@@ -15,7 +15,7 @@ from eaves.frontends.onnx.structure import source_name
 from eaves.frontends.onnx_interpreter import REFERENCE, Interpreter
 from eaves.frontends.source import CannotRunError, EndlessRunError, OversizedRunError, Run, Source
 from eaves.report import Verification
-from eaves.serving.plan import Plan
+from eaves.serving.plan import BucketPlan
 from eaves.targets.base import Artifact
 from eaves.verify.compare import Comparison, Difference, worst
 from eaves.verify.precision import decided_outputs, default_tolerance, quantizes_activations, random_outputs
@@ -98,11 +98,12 @@ class Verifier:
         bindings: Bindings,
         tolerance: float | None,
         least: float = 0,
-        plan: Plan | None = None,
+        plan: BucketPlan | None = None,
     ) -> None:
         """`graph` is the model as read. The default tolerance is at least `least`."""
         self._source, self._graph, self._constants = source, graph, bindings.constants
         self.sampler = Sampler(graph, source.inputs, bindings.samples, plan)
+        self._is_idle = is_idle(graph, bindings)
         self._carried = {*plan.carry.values()} if plan else set()
         # A quantized model rounds millions of values, so on any inputs, the user's too, a few are halfway.
         rounds = bindings.samples and quantizes_activations(graph)
@@ -376,7 +377,7 @@ class Verifier:
         reasons = [doubt] if doubt else []
         if self._compare.random:
             reasons.append(f"random outputs cannot be compared: {listed(sorted(self._compare.random))}")
-        if is_idle(self._graph):
+        if self._is_idle:
             reasons.append("a dim of 0 leaves the model nothing to compute")
         if reference is not None and (unsampled := self.sampler.unsampled):
             reasons.append(f"the original ran at no size of these buckets: {'; '.join(unsampled)}")

@@ -10,8 +10,8 @@ import numpy as np
 
 from lowering.devices import ON_CPU, CompileSettings, device
 from lowering.runtime.buffers import corner, take_from_device, to_device
-from lowering.runtime.runner import Executable, Runner
-from lowering.runtime.session import Session
+from lowering.runtime.executor import Executable, Executor
+from lowering.runtime.session import ProgramSession
 from lowering.runtime.traced import call_traced
 from lowering.to_jax.compile import Compiler, compile_graph
 from lowering.to_jax.trace import argument_weights
@@ -36,17 +36,17 @@ class Program:
     ) -> None:
         self.graph, self.settings, self.serving = graph, settings, serving
         self.device_kind: str = device(settings.platform).device_kind
-        self._runner = Runner(graph, compiler or partial(compile_graph, settings=settings), settings, self.serving)
-        self.inputs: Mapping[str, TensorType] = MappingProxyType(self._runner.inputs)
+        self._executor = Executor(graph, compiler or partial(compile_graph, settings=settings), settings, self.serving)
+        self.inputs: Mapping[str, TensorType] = MappingProxyType(self._executor.inputs)
         self.outputs: Mapping[str, TensorType] = MappingProxyType(
             {name: node.tensor for name, node in graph.named_outputs.items()}
         )
-        self.polymorphic = bool(self._runner.buckets.symbols)
+        self.polymorphic = bool(self._executor.buckets.symbols)
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run on arrays by name. The results are the caller's own, in the model's order and dtypes."""
-        arguments = self._runner.arguments(inputs)
-        results, shapes = self._runner.run(arguments, tuple([array.shape for array in arguments]))
+        arguments = self._executor.arguments(inputs)
+        results, shapes = self._executor.run(arguments, tuple([array.shape for array in arguments]))
         return {name: take_from_device(results[name], shapes.get(name)) for name in self.outputs}
 
     def on_device(self, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
@@ -54,34 +54,34 @@ class Program:
 
         A JAX array given for a donated input is used up: it is deleted, and its memory holds an output.
         """
-        arguments = self._runner.arguments(inputs)
+        arguments = self._executor.arguments(inputs)
         if any(isinstance(array, jax.core.Tracer) for array in arguments):
-            weights = [self._runner.placed[weight] for weight in argument_weights(self.graph)]
+            weights = [self._executor.placed[weight] for weight in argument_weights(self.graph)]
             traced = call_traced(self.graph, self.settings, arguments, weights)
             return dict(zip(self.graph.output_names, traced, strict=True))
-        results, shapes = self._runner.run(arguments, tuple([array.shape for array in arguments]))
+        results, shapes = self._executor.run(arguments, tuple([array.shape for array in arguments]))
         # A slice on the device would be compiled for each shape.
         padded = (name for name, shape in shapes.items() if results[name].shape != shape)
         results |= {name: to_device(corner(results[name], shapes[name]), self.settings.platform) for name in padded}
         return {name: results[name] for name in self.outputs}
 
-    def session(self, state: Mapping[str, Any] | None = None) -> Session:
+    def session(self, state: Mapping[str, Any] | None = None) -> ProgramSession:
         """A callable that keeps the carried values between its calls. They start empty, or as `state` gives them."""
-        return Session(self._runner, state)
+        return ProgramSession(self._executor, state)
 
     @property
     def executables(self) -> list[Executable]:
         """What has been compiled so far and is still kept, oldest first."""
-        return self._runner.executables
+        return self._executor.executables
 
     @property
     def compiled_ahead(self) -> list[Executable]:
         """Those of them that no call waited for."""
-        return self._runner.ahead
+        return self._executor.ahead
 
     def weight_values(self, weight: Weight) -> Array:
         """A weight of the graph, without computing or reading it again."""
-        placed = self._runner.placed
+        placed = self._executor.placed
         return np.asarray(placed[weight]) if weight in placed else weight.load()
 
     def __repr__(self) -> str:

@@ -7,42 +7,42 @@ from typing import Any
 import numpy as np
 
 from lowering.runtime.buffers import corner, take_from_device
-from lowering.runtime.runner import Runner, Shape
+from lowering.runtime.executor import Executor, Shape
 from tensor_ir.binding import as_input, bind, sizes_from_shapes, symbols_in
 from tensor_ir.dims import static
 from tensor_ir.errors import InvalidInputError, InvalidOptionError, listed, unknown_name
 from tensor_ir.types import Array
 
 
-class Session:
+class ProgramSession:
     """Called like its program, but the carried values stay on the device: they are neither passed nor returned.
 
     Sessions are independent of each other. Calls of one session take turns.
     """
 
-    def __init__(self, runner: Runner, state: Mapping[str, Any] | None = None) -> None:
-        if not runner.serving.carry:
+    def __init__(self, executor: Executor, state: Mapping[str, Any] | None = None) -> None:
+        if not executor.serving.carry:
             raise InvalidOptionError(
                 "this program carries nothing from call to call: optimize the model with carry, "
                 "as in carry={'present.*': 'past_key_values.*'}"
             )
-        self._runner, self._turn = runner, threading.Lock()
-        self._types = {name: runner.inputs[name] for name in runner.serving.carry.values()}
-        self._outputs = [name for name in runner.graph.named_outputs if name not in runner.serving.carry]
+        self._executor, self._turn = executor, threading.Lock()
+        self._types = {name: executor.inputs[name] for name in executor.serving.carry.values()}
+        self._outputs = [name for name in executor.graph.named_outputs if name not in executor.serving.carry]
         self._arrays: dict[str, Any] = {}
         self._shapes: dict[str, Shape] = {}
         self.reset(state)
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """One step. A call that is refused leaves the session as it was."""
-        runner = self._runner
+        executor = self._executor
         with self._turn:
-            arguments = dict(zip(runner.inputs, runner.arguments(inputs, self._types | self._arrays), strict=True))
+            arguments = dict(zip(executor.inputs, executor.arguments(inputs, self._types | self._arrays), strict=True))
             if len(self._arrays) < len(self._types):
                 arguments |= self._empty(arguments)
             shapes = tuple([self._shapes.get(name) or x.shape for name, x in arguments.items()])
-            results, true = runner.run(list(arguments.values()), shapes)
-            for output, name in runner.serving.carry.items():
+            results, true = executor.run(list(arguments.values()), shapes)
+            for output, name in executor.serving.carry.items():
                 self._arrays[name] = results[output]
                 self._shapes[name] = true.get(output) or results[output].shape
             return {name: take_from_device(results[name], true.get(name)) for name in self._outputs}
@@ -58,7 +58,7 @@ class Session:
                 raise InvalidInputError(unknown_name("carried input", name, self._types))
             arrays[name] = np.array(as_input(name, value, self._types[name].dtype))
         shapes = {name: array.shape for name, array in arrays.items()}
-        sizes_from_shapes(self._runner.graph, shapes)
+        sizes_from_shapes(self._executor.graph, shapes)
         with self._turn:
             self._arrays, self._shapes = arrays, shapes
 
@@ -69,10 +69,10 @@ class Session:
             return {name: np.array(corner(x, self._shapes[name])) for name, x in self._arrays.items()}
 
     def _empty(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        graph, missing = self._runner.graph, [name for name in self._types if name not in self._arrays]
-        first = {name: self._runner.placed[graph.defaults[name]] for name in missing if name in graph.defaults}
+        graph, missing = self._executor.graph, [name for name in self._types if name not in self._arrays]
+        first = {name: self._executor.placed[graph.defaults[name]] for name in missing if name in graph.defaults}
         known = {name: x for name, x in arguments.items() if name not in missing} | first
-        sizes = dict.fromkeys(self._runner.buckets.growing, 0)
+        sizes = dict.fromkeys(self._executor.buckets.growing, 0)
         sizes |= sizes_from_shapes(graph, {name: self._shapes.get(name) or x.shape for name, x in known.items()})
         types = {name: bind(self._types[name], sizes) for name in missing if name not in first}
         if unknown := sorted(symbols_in(tuple(types.values()))):

@@ -120,7 +120,7 @@ def check_padded(seeds):
         references = [each for case in cases if (each := reference(case)).runs]
         findings.checked += [each.case.seed for each in references]
         if references:
-            with patch("lowering.runtime.runner.padded_to", poisoned):
+            with patch("lowering.runtime.executor.padded_to", poisoned):
                 _check(references, "padded", pack if pack % 2 else None, findings)
     return findings
 

@@ -105,7 +105,7 @@ def counting(compiled):
 
 
 def test_each_shape_compiles_once_and_the_stalest_is_dropped(monkeypatch):
-    monkeypatch.setattr("lowering.runtime.runner.MAX_CACHED_SHAPES", 2)
+    monkeypatch.setattr("lowering.runtime.executor.MAX_CACHED_SHAPES", 2)
     program = Program(adder(N), counting(compiled := []))
     for size in (1, 0, 1, 2, 1, 0):
         assert program({"x": ones(size), "bias": ones(size)})["y"].tolist() == [2] * size

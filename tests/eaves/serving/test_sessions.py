@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import eaves
-from lowering.runtime.session import Session
+from lowering.runtime.session import ProgramSession
 from tests.eaves.models import assert_matches, layer, normal, reference
 from tests.eaves.serving.models import CARRY, HEADS, decoder, generate, ids, original_session, streaming
 
@@ -146,8 +146,8 @@ def test_a_state_of_a_fixed_size_starts_as_zeros(options):
 
 
 def test_a_session_that_lost_its_state_would_fail_verification(monkeypatch):
-    call = Session.__call__
-    monkeypatch.setattr(Session, "__call__", lambda self, inputs: (self.reset(), call(self, inputs))[1])
+    call = ProgramSession.__call__
+    monkeypatch.setattr(ProgramSession, "__call__", lambda self, inputs: (self.reset(), call(self, inputs))[1])
     with pytest.raises(eaves.VerificationError, match="at step"):
         eaves.optimize(streaming("2"), carry={"stateN": "state"})
 

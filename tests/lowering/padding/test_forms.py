@@ -236,7 +236,7 @@ def graph_of(makers, joined):
 
 
 def in_bucket(graph, box, monkeypatch):
-    monkeypatch.setattr("lowering.runtime.runner.padded_to", poisoned)
+    monkeypatch.setattr("lowering.runtime.executor.padded_to", poisoned)
     return Program(graph, serving=Serving(buckets=(Bucket(box, graph),)))
 
 

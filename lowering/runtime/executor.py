@@ -66,7 +66,7 @@ def _key(bucket: Bucket) -> _Key:
     return frozenset(bucket.box.items())
 
 
-class Runner:
+class Executor:
     def __init__(self, graph: Graph, compiler: Compiler, settings: CompileSettings, serving: Serving) -> None:
         self.graph, self.serving, self._settings, self._compiler = graph, serving, settings, compiler
         self.inputs = {name: node.tensor for name, node in graph.named_inputs.items()}
@@ -193,7 +193,7 @@ class Runner:
 
 
 def _router(graph: Graph, buckets: Buckets) -> Any:
-    """It does not refer to the runner, whose memory is then freed as soon as its program is dropped."""
+    """It does not refer to the executor, whose memory is then freed as soon as its program is dropped."""
 
     def route(shapes: tuple[Shape, ...]) -> _Route:
         sizes = sizes_from_shapes(graph, dict(zip(graph.input_types, shapes, strict=True)))
