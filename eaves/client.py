@@ -25,6 +25,7 @@ from eaves.stages import Progress
 from eaves.targets import target_for
 from tensor_ir import errors
 from tensor_ir.errors import InvalidModelError, InvalidOptionError
+from tensor_ir.sizes.serving import MAX_BUCKETS
 
 _TIMEOUT = httpx.Timeout(3600, connect=30)
 """Long, since a server may have gigabytes to store, or StableHLO to make, before it answers."""
@@ -243,4 +244,6 @@ def _plain(value: object) -> object:
         return value.tolist()
     if isinstance(value, Path):
         return str(value)
+    if isinstance(value, range):
+        return f"{value.start}..{value.stop - 1}" if value.step == 1 else list(value[: MAX_BUCKETS + 1])
     raise InvalidOptionError(f"{value!r:.80} cannot be sent to a service: give the name of one that it has")

@@ -16,7 +16,7 @@ from eaves.frontends.opening import Model, open_source
 from eaves.options import Options
 from eaves.patterns.definition import Setting
 from eaves.patterns.job import JobPatterns
-from eaves.serving.carry import carried
+from eaves.serving.carry import carried, tied_dims
 from eaves.serving.plan import plan_for
 from eaves.stages import Progress, Stages
 from eaves.targets import TARGETS
@@ -47,9 +47,11 @@ class Optimizer:
             self.source = with_layouts(open_source(model, trust=trust), options)
             self.bindings = bind_inputs(self.source.inputs, options, TARGETS[options.target].needs_shapes)
             self.graph = self._read()
+            if (carry := carried(self.graph, options.carry)) and (tied := tied_dims(self.graph, carry)):
+                self.bindings = self.bindings.renamed(tied)
+                self.graph = self._read()
             self.costs = self.target.costs()
-            carry, costs = carried(self.graph, options.carry), self.costs if self.target.has_buckets else None
-            self.plan = plan_for(self.graph, self.bindings, carry, costs)
+            self.plan = plan_for(self.graph, self.bindings, carry, self.costs if self.target.has_buckets else None)
         self.sizes = self.plan.typical | self._sample_sizes()
         setting = Setting(
             self.costs, self.sizes, exact=options.numerics == "exact", runs_jax=self.target.runs_stablehlo

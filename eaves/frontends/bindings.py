@@ -1,7 +1,7 @@
 """Fitting the options that name inputs to the model's own inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,6 +35,15 @@ class Bindings:
     emptied: tuple[str, ...] = ()
     """The inputs with a dynamic dim that was given as 0."""
 
+    def renamed(self, dims: Mapping[str, int | str]) -> "Bindings":
+        """With these sizes or other names for some dims. A range goes to the new name, unless that has one."""
+        shapes = {name: tuple(dims.get(str(dim), dim) for dim in shape) for name, shape in self.shapes.items()}
+        moved = {old: new for old, new in dims.items() if isinstance(new, str) and new not in self.ranges}
+        ranges = {moved.get(name, name): span for name, span in self.ranges.items()}
+        steps = {moved.get(name, name): sizes for name, sizes in self.steps.items()}
+        unmentioned = tuple(name for name in self.unmentioned if name not in dims)
+        return replace(self, shapes=shapes, ranges=ranges, steps=steps, unmentioned=unmentioned)
+
 
 def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_shapes: bool) -> Bindings:
     for option in ("input_shapes", "sample_inputs", "constants"):
@@ -49,7 +58,9 @@ def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_s
     steps = {name: given for name, given in sizes.items() if isinstance(given, tuple)}
     if needs_shapes:
         rest_stay = bool(options.dims or options.carry)
-        shapes = _settled_shapes(declared, asked, said, samples | constants, constants, rest_stay)
+        # A sample is of one step, and a session's steps differ in size.
+        arrays = constants if options.carry else samples | constants
+        shapes = _settled_shapes(declared, asked, said, arrays, constants, rest_stay)
     else:
         own = {name: _named(name, value) for name, value in declared.items() if name not in constants}
         fixed = {name: dims for name, dims in own.items() if any(isinstance(said.get(dim), int) for dim in dims)}
@@ -65,6 +76,10 @@ def bind_inputs(declared: Mapping[str, onnx_ir.Value], options: Options, needs_s
 def _named(name: str, value: onnx_ir.Value) -> Shape:
     """The declared dims, with the names that the reader gives to those that have none."""
     return tuple(f"{name}_dim{axis}" if dim is None else dim for axis, dim in enumerate(declared_dims(value) or ()))
+
+
+def _text(given: _Sizes) -> str:
+    return str(list(given) if isinstance(given, tuple) else given)
 
 
 def _span(given: _Sizes) -> Span:
@@ -97,7 +112,9 @@ def _with_dims(
             else:
                 told = dim if isinstance(dim, str) or label in given else None
             if told is not None and given.setdefault(label, told) != told:
-                raise InvalidOptionError(f"dim {label!r} is given both as {given[label]} and, for {name!r}, as {told}")
+                raise InvalidOptionError(
+                    f"dim {label!r} is given both as {_text(given[label])} and, for {name!r}, as {_text(told)}"
+                )
             if told is not None:
                 dims[axis] = told if isinstance(told, int) else label
         asked[name] = tuple(dims)

@@ -5,9 +5,12 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 
+from tensor_ir.binding import symbols_in
+from tensor_ir.dims import substitute, symbol_name
 from tensor_ir.errors import InvalidOptionError, unknown_name
 from tensor_ir.graph import Graph, Node
-from tensor_ir.sizes.serving import can_carry
+from tensor_ir.sizes.conditions import linked_sizes
+from tensor_ir.sizes.serving import can_carry, growing_dims
 from tensor_ir.types import TensorType
 
 _CUSTOMS = (
@@ -39,8 +42,8 @@ def carried(graph: Graph, patterns: Mapping[str, str]) -> dict[str, str]:
             before, after = graph.named_inputs[name], graph.named_outputs[output]
             if not can_carry(before, after):
                 raise InvalidOptionError(
-                    f"carry: output {output!r} is {after.type}, but input {name!r} is {before.type}. "
-                    "Give a dim that grows a range or a name, not one size"
+                    f"carry: output {output!r} is {after.type}, but input {name!r} is {before.type}"
+                    + ". Give a dim that grows a range or a name, not one size" * _is_state(before, after)
                 )
     return carry
 
@@ -54,6 +57,22 @@ def _matching(graph: Graph, source: str, target: str) -> dict[str, str]:
     expression, (first, *rest) = re.compile("(.*)".join(map(re.escape, source.split("*"))), re.S), target.split("*")
     matches = filter(None, map(expression.fullmatch, graph.named_outputs))
     return {each[0]: first + "".join(map(str.__add__, each.groups(), rest)) for each in matches}
+
+
+def tied_dims(graph: Graph, carry: Mapping[str, str]) -> dict[str, int | str]:
+    """Dims of carried inputs that do not grow, but only have another name than those that they must equal.
+
+    Exporters often leave a state's batch unnamed. A session would otherwise take it for a cache, and start it empty.
+    """
+    given = symbols_in(tuple(x for name, x in graph.input_types.items() if name not in carry.values()))
+    own = symbols_in(tuple(graph.input_types.values())) - given
+    links = {
+        name: dim for name, dim in linked_sizes(graph, own).items() if isinstance(dim, int) or symbol_name(dim) in given
+    }
+    after = {name: substitute(dim, links) for name, dim in growing_dims(graph, carry).items()}
+    return {
+        name: dim if isinstance(dim, int) else str(dim) for name, dim in links.items() if after.get(name, dim) == dim
+    }
 
 
 def likely_carry(graph: Graph) -> dict[str, str]:

@@ -79,6 +79,9 @@ class SizePicker:
 
     def cases(self, box: Box) -> list[Sizes]:
         """Inside the box, and at its lowest and its highest sizes."""
+        # Only a cache is tried empty: ONNX Runtime aborts the process on some empty tensors, such as a GRU's batch.
+        filled = {name: Span(min(max(box[name].low, 1), box[name].high), box[name].high) for name in self.leaders}
+        box = {**box, **{name: span for name, span in filled.items() if name not in self.growing}}
         if (inside := self.inside(box)) is None:
             return []
         cases = [inside]

@@ -92,14 +92,23 @@ def _checked(graph: Graph, picker: SizePicker, ranges: Box) -> Sizes:
     if (typical := picker.inside(ranges)) is None:
         _refuse(graph, picker.completed({name: span.high for name, span in ranges.items()}))
         raise InvalidOptionError(f"dims: the model can run at none of the sizes {box_text(ranges)}")
+    for name, dim in picker.followers.items():
+        for edge in ranges[name][::-1] if isinstance(dim, int) else ():  # Such as a length that tracing fixed.
+            _refuse(graph, typical | {name: edge}, f" It runs at {name}={dim}.")
     for name in picker.leaders:
-        high = ranges[name].high
+        low, high = ranges[name]
         top = picker.pushed(typical, name, high, {})
+        bottom = picker.pushed(typical, name, low, {})[name]
         # A model that takes only some multiples has no limit there, and neither has one that other dims hold back.
-        if top[name] < high and picker.suits({**top, name: top[name] - 1}, {}):
+        if low < high and (
+            bottom == top[name] or (top[name] < high and picker.suits({**top, name: top[name] - 1}, {}))
+        ):
             others = (picker.pushed(typical, each, end, {}) for each in picker.leaders for end in ranges[each])
-            if all(picker.pushed(sizes, name, high, {})[name] < high for sizes in others):
-                _refuse(graph, picker.completed({**top, name: high}), f" It runs up to {name}={top[name]}.")
+            edge = high if top[name] < high else low
+            if all(picker.pushed(sizes, name, edge, {})[name] != edge for sizes in others):
+                given = box_text({other: top[other] for other in picker.leaders if other != name})
+                remedy = f" {f'With {given}, it' if given else 'It'} runs at {name}={Span(bottom, top[name])}."
+                _refuse(graph, picker.completed({**top, name: edge}), remedy)
     return typical
 
 

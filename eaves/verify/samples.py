@@ -127,7 +127,7 @@ class Sampler:
         if self._plan is None or not self._plan.ladders:
             return []
         ranges, leaders = self._plan.ranges, self._plan.picker.leaders
-        ends = [{name: end(span) for name, span in ranges.items() if name in leaders} for end in (min, max)]
+        ends = [{name: max(end(span), 1) for name, span in ranges.items() if name in leaders} for end in (min, max)]
         samples, self.unsampled = list[Sample](), []
         for box, cases in self._plan.buckets or [({}, ends)]:
             before = len(samples)

@@ -269,12 +269,14 @@ class Verifier:
             culprit = next((each for each in faulty if not each.upheld), None if faulty else audit.first_to_differ())
             upheld = [each.node for each in faulty if each.upheld]
             if nodes.is_original and (upheld or not (faulty or reference.by_node)):
-                overruled = frozenset(upheld or nodes.file.model.graph)
+                # The fault is the kernel's, and other samples bring it out in other nodes of that op.
+                kinds = {node.op_identifier() for node in upheld}
+                overruled = frozenset(x for x in nodes.file.model.graph if not kinds or x.op_identifier() in kinds)
                 run = self._with_constants(Interpreter(nodes, self._time_limit, overruled))
-                where = f"node {listed(map(source_name, upheld))}" if upheld else "every node that it knows"
+                where = f"node {listed(map(source_name, upheld))} and its like" if upheld else "every node that it knows"
                 samples = [replace(each, outputs=run(each.inputs)) for each in reference.samples]
                 name = f"the original model under {onnx_runtime.NAME} and, for {where}, {REFERENCE}"
-                steps = [replace(each, outputs=run(each.inputs)) for each in reference.steps]
+                steps = self.sampler.steps(run) if reference.steps else ()
                 second = _Reference(lambda: run, samples, name, by_node=True, steps=steps)
                 if not self._check(plain, second).problem:
                     self._warnings.append(
@@ -298,7 +300,8 @@ class Verifier:
             return None
         with suppress(CannotRunError):
             run = self._open(artifact, reference)
-            return next((x for x in reference.samples if self._difference(run, [x]).problem), reference.samples[0])
+            every = (*reference.samples, *reference.steps)
+            return next((x for x in every if self._difference(run, [x]).problem), reference.samples[0])
         return reference.samples[0]
 
     def _audit(self, sample: Sample, translator: Translator) -> Audit:

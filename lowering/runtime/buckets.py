@@ -8,11 +8,11 @@ from functools import cache, cached_property
 from lowering.padding.transform import padded_graph
 from lowering.padding.values import CannotPadError
 from tensor_ir.binding import bind_graph, symbols_in
-from tensor_ir.dims import Dim, symbols
+from tensor_ir.dims import Dim, at_most, substitute, symbols
 from tensor_ir.errors import InvalidInputError, TypeRuleError
 from tensor_ir.graph import Graph
 from tensor_ir.limits import check_graph
-from tensor_ir.sizes.conditions import Conditions, linked_sizes
+from tensor_ir.sizes.conditions import Conditions, linked_sizes, masks_read
 from tensor_ir.sizes.ranges import Box, Span, box_text, fixed_sizes, point, span_of
 from tensor_ir.sizes.serving import Bucket, Serving, growing_dims
 
@@ -49,6 +49,8 @@ class Buckets:
         donated = (type_ for name, type_ in graph.input_types.items() if name in {*donate} - {*serving.carry.values()})
         self._exact = symbols_in(tuple(donated)) - serving.ladders.keys()
         self._conditions = cache(Conditions)
+        read = masks_read(graph)
+        self._masks = {name: (x.shape[-1], read[x]) for name, x in graph.named_inputs.items() if x in read}
 
     def bucket_for(self, sizes: Mapping[str, int]) -> Bucket:
         """Raises `InvalidInputError` outside the ranges."""
@@ -59,6 +61,10 @@ class Buckets:
                     + "reset the session, or " * (name in self.growing)
                     + "optimize the model with a wider range in dims"
                 )
+        for name, (dim, length) in self._masks.items():
+            # An index past the end is clamped, so the last entry would stand for all the positions after it.
+            if not at_most(needed := substitute(length, sizes), given := substitute(dim, sizes)):
+                raise InvalidInputError(f"input {name!r} has {given} positions, but must have {needed}: {length}")
         ahead = (each for each in self._serving.buckets if all(each.box[x].holds(sizes[x]) for x in self.symbols))
         bucket = next(ahead, None) or Bucket(self._box_around(sizes), self._graph)
         # At other sizes, binding the symbols either says what is wrong or gives what padding would not.

@@ -120,6 +120,8 @@ class Executor:
 
     def run(self, arguments: list[Any], shapes: tuple[Shape, ...]) -> tuple[dict[str, jax.Array], dict[str, Shape]]:
         """On arrays of these true shapes, which may be padded. Gives the results, and their shapes if they are too."""
+        if any(isinstance(x, jax.core.Tracer) for x in arguments):
+            raise InvalidInputError("under jax.jit and JAX's other transformations, call program.on_device(inputs)")
         route = self._route(shapes)
         executable = self._executable_for(route)
         if symbols := executable.variant.symbols:

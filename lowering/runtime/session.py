@@ -52,8 +52,10 @@ class ProgramSession:
 
         Any other starts as its default or, without one, empty if it grows and as zeros if it does not.
         """
+        if not isinstance(state := {} if state is None else state, Mapping):
+            raise InvalidInputError(f"a state is a mapping of name to array, not {type(state).__name__}")
         arrays = {}
-        for name, value in (state or {}).items():
+        for name, value in state.items():
             if name not in self._types:
                 raise InvalidInputError(unknown_name("carried input", name, self._types))
             arrays[name] = np.array(as_input(name, value, self._types[name].dtype))
@@ -61,6 +63,12 @@ class ProgramSession:
         sizes_from_shapes(self._executor.graph, shapes)
         with self._turn:
             self._arrays, self._shapes = arrays, shapes
+
+    def __copy__(self, *_: object) -> "ProgramSession":
+        """It goes on from the same state by itself, as the beams of a search do."""
+        return ProgramSession(self._executor, self.state)
+
+    __deepcopy__ = __copy__
 
     @property
     def state(self) -> dict[str, Array]:

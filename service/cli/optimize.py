@@ -88,6 +88,8 @@ def optimize(
     show_verdict(result.report, _where_timed(getattr(result, "cached", False)) if server else "")
     show_change(result.report)
     show_checks(result.report)
+    if (served := result.report.served) and served.sentences and out.suffix.lower() == ".eaves":
+        say(" ".join(served.sentences))
     for path in written:
         say(f"Wrote {path} ({scaled(path.stat().st_size, 'B')}).")
     if dump is not None:

@@ -62,8 +62,6 @@ def show_checks(report: Report) -> None:
         parts |= {"temporary": built.temporary_bytes, "aliased": built.aliased_bytes}
         memory = ", ".join(f"{name} {scaled(count or 0, 'B')}" for name, count in parts.items())
         say(f"Compiled for {built.device_kind}. Memory: {memory}.")
-    if report.served and report.served.sentences:
-        say(" ".join(report.served.sentences))
     if report.fallback:
         say("FALLBACK: the fully optimized model failed its check, so this one uses fewer rules.", "bold yellow")
         complain("warning", f"this is a bug in Eaves, please report it: {report.fallback}")

@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping, Set
 from tensor_ir.binding import symbols_in
 from tensor_ir.dims import Dim, SymbolicDim, at_most, product, substitute, symbol, symbol_name, symbols
 from tensor_ir.graph import Graph, Node
-from tensor_ir.ops.base import Op, Trait
+from tensor_ir.ops.base import Op
 from tensor_ir.ops.composite import Composite
 from tensor_ir.ops.dot import Dot
-from tensor_ir.ops.indexing import DynamicSlice, GatherElements, GatherNd, Scatter
-from tensor_ir.ops.leaves import Iota
+from tensor_ir.ops.indexing import DynamicSlice, Gather, GatherElements, GatherNd, Scatter
+from tensor_ir.ops.leaves import Iota, Parameter
 from tensor_ir.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
 from tensor_ir.ops.reduction import ArgReduce, TopK
 from tensor_ir.ops.window import Conv, Pool
-from tensor_ir.types import TensorType, Type
+from tensor_ir.types import BOOL, TensorType, Type
+from tensor_ir.walk import post_order
 
 _Pair = tuple[Dim, Dim]
+_WHOLE = (Broadcast, Concat, Reshape)
 
 
 class Conditions:
@@ -119,18 +121,26 @@ def _meant_to_agree(node: Node) -> list[_Pair]:
     if isinstance(op, Broadcast):
         stretched = [(a, b) for a, b in zip(operands[0].shape, op.shape, strict=True) if a != 1]
         return [pair for a, b in stretched for pair in _broadcast_sides(b) or [(a, b)]]
-    if isinstance(op, GatherNd) and operands[1].op == Concat(operands[1].rank - 1):
-        # Indexing with a range of positions is how PyTorch's exporter reads a whole mask.
-        columns = operands[1].inputs if len(operands[1].inputs) == operands[1].shape[-1] else ()
-        lengths = zip(operands[0].shape[op.batch_rank :], map(_counted, columns), strict=False)
-        return [(dim, length) for dim, length in lengths if length is not None and symbol_name(dim)]
-    return _equal(node)
+    return _equal(node) + [(mask.shape[-1], length) for mask, length in _mask_read(node)]
 
 
-def _counted(indices: Node) -> Dim | None:
-    while indices.op.has(Trait.MOVES) and len(indices.inputs) == 1 and not isinstance(indices.op, Slice):
-        indices = indices.inputs[0]
-    return indices.op.length if isinstance(indices.op, Iota) else None
+def masks_read(graph: Graph) -> dict[Node, Dim]:
+    """Inputs that are looked up as masks, each with the number of positions that is read along its last axis."""
+    return dict(pair for node in graph.nodes for pair in _mask_read(node))
+
+
+def _mask_read(node: Node) -> list[tuple[Node, Dim]]:
+    """PyTorch's exporters read a whole mask by indexing it with a range of positions, so no type rule ties the two."""
+    if not isinstance(node.op, Gather | GatherNd) or node.dtype != BOOL:
+        return []
+    mask, indices = node.inputs
+    while isinstance(mask.op, Reshape) or mask.op.name == "convert":
+        mask = mask.inputs[0]
+    if not isinstance(mask.op, Parameter) or not mask.rank or not symbol_name(mask.shape[-1]):
+        return []
+    terms = post_order([indices], lambda x: x.inputs if isinstance(x.op, _WHOLE) or x.op.name == "add" else ())
+    lengths = {x.op.length for x in terms if isinstance(x.op, Iota) and symbols(x.op.length)} - {*mask.shape}
+    return [(mask, lengths.pop())] if len(lengths) == 1 else []
 
 
 def _broadcast_sides(dim: Dim) -> list[_Pair]:

@@ -142,7 +142,7 @@ def test_a_dim_without_a_name_takes_a_range():
         *(({"input_shapes": {"ids": (1, x)}}, "as in '1..512'") for x in ("1-512", "1...512", "..512", "1:512")),
         ({"dims": {"seq": "1..8"}, "input_shapes": {"ids": (1, 4)}}, "'seq' is given both as 1..8 and"),
         ({"dims": {"seq": "1..4"}, "sample_inputs": ids(1, 5)}, "sample_inputs: dim 'seq' is 5, outside"),
-        ({"dims": {"batch": 1, "seq": "1..41"}}, "dims: the model cannot run at seq=41.*up to seq=40"),
+        ({"dims": {"batch": 1, "seq": "1..41"}}, "dims: the model cannot run at seq=41.*runs at seq=1..40"),
         ({"dims": {"batch": 1, "seq": "50..60"}}, "dims: the model cannot run at seq=60"),
         ({"dims": {"batch": 1, "seq": 41}}, "dims: the model cannot run at these sizes"),
         ({"input_shapes": {"ids": (1, 41)}}, "input_shapes: the model cannot run at these sizes"),
@@ -228,3 +228,9 @@ def test_bench_times_a_stream_of_a_model_and_of_its_bundle(bundle):
         eaves.bench(bundle, dims=DIMS)
     with pytest.raises(eaves.InvalidOptionError, match="requests draws its sizes from ranges"):
         eaves.bench(layer(), requests=3)
+
+
+def test_a_length_that_tracing_fixed_is_not_taken_for_a_range():
+    model = parse("(float[n,2] x) => (float[7,2] y) { y = Reshape(x, shape) }", shape=np.array([7, 2]))
+    with pytest.raises(eaves.InvalidOptionError, match=r"cannot run at n=11.* It runs at n=7\."):
+        eaves.optimize(model, dims={"n": "1..11"})

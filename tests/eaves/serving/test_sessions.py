@@ -1,12 +1,14 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import eaves
 from lowering.runtime.session import ProgramSession
-from tests.eaves.models import assert_matches, layer, normal, reference
+from tests.eaves.models import assert_matches, layer, normal, parse, reference
 from tests.eaves.serving.models import CARRY, HEADS, decoder, generate, ids, original_session, streaming
 
 DIMS = {"batch": [1, 3], "new": [1, 8], "past": "0..20"}
@@ -190,3 +192,71 @@ def test_bench_times_a_generation(result, tmp_path):
     assert len(eaves.bench(streaming("2"), carry={"stateN": "state"}, steps=3, runs=1).timings) == 3
     with pytest.raises(eaves.InvalidOptionError, match="can take 18 steps"):
         eaves.bench(bundle, steps=30)
+
+
+@pytest.mark.parametrize("dims", [{"x_dim1": "1..2", "h_dim1": "1..2"}, {"h_dim1": [2]}, {"x_dim1": 2}])
+def test_a_state_whose_batch_has_no_name_takes_that_of_the_input(dims):
+    model = parse(
+        """(float[n,?,4] x, float[1,?,3] h) => (float[n,1,?,3] y, float[1,?,3] next) {
+            y, next = GRU<hidden_size = 3>(x, w, r, "", "", h)
+        }""",
+        w=normal(1, 9, 4),
+        r=normal(1, 9, 3),
+    )
+    result = eaves.optimize(model, dims={"n": [4], **dims}, carry={"next": "h"}, strict=True, compare=False)
+    assert (result.report.warnings, result.report.verification.carried_steps) == ([], 5)
+    session, x = result.compile().session(), normal(5, 2, 4)
+    chunks = np.concatenate([session({"x": x[:3]})["y"], session({"x": x[3:]})["y"]])
+    np.testing.assert_allclose(chunks, reference(model, {"x": x, "h": np.zeros((1, 2, 3), "f")})["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "flat = Flatten<axis = 2>(given) rows = Gather(flat, places) seen = Squeeze(rows, one)",
+        "column = Unsqueeze(places, one) row = Mul(column, zero) both = Concat<axis = 1>(row, column) "
+        "seen = GatherND(given, both)",
+    ],
+)
+def test_a_mask_that_is_read_by_position_follows_the_cache_and_must_be_whole(lookup):
+    model = parse(
+        f"""(float[new] x, int64[1,total] mask, float[old] past) => (float[a] y, float[a] present) {{
+            present = Concat<axis = 0>(past, x)
+            count = Size(present)
+            places = Range(zero, count, step)
+            given = Cast<to = 9>(mask)
+            {lookup}
+            y = Where(seen, present, hidden)
+        }}""",
+        zero=np.array(0),
+        step=np.array(1),
+        one=np.array([1]),
+        hidden=np.array(0, np.float32),
+    )
+    result = eaves.optimize(model, dims={"new": [2], "old": [4]}, carry={"present": "past"}, strict=True, compare=False)
+    assert result.report.served.ranges["total"] == "0..6"
+    session = result.compile().session()
+    assert session({"x": [1, 2], "mask": [[0, 1]]})["y"].tolist() == [0, 2]
+    with pytest.raises(eaves.InvalidInputError, match="'mask' has 1 positions, but must have 3"):
+        session({"x": [3], "mask": [[1]]})
+
+
+def test_a_sample_does_not_fix_the_length_of_a_cache():
+    sample = step(3, 2) | {f"past.{x}": normal(1, HEADS, 2, 16) for x in ("key", "value")}
+    options = {"sample_inputs": sample, "dims": {"batch": 1}, "carry": CARRY}
+    assert_generates(eaves.optimize(decoder(), **options, strict=True, compare=False).compile().session(), [2], 3)
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_session_goes_its_own_way(result, fork):
+    first = result.compile().session()
+    first(step(4, 0))
+    second = fork(first)
+    assert_matches(second(step(2, 4)), first(step(2, 4)))
+
+
+def test_misuse_is_refused_clearly(result):
+    with pytest.raises(eaves.InvalidInputError, match="a state is a mapping"):
+        result.compile().session(normal(2))
+    with pytest.raises(eaves.InvalidInputError, match=r"program\.on_device"):
+        jax.jit(eaves.optimize(layer(), verify=False, compare=False).compile())({"x": normal(2, 64)})

@@ -61,7 +61,7 @@ def test_every_option_has_a_flag(monkeypatch):
     monkeypatch.setattr(eaves, "optimize", optimize)
     flags = "--target cpu --input-shape x:1 --sample-inputs in.npz --constants in.npz --numerics exact --verify"
     flags += " --layout x:NC->CN --precision tf32 --donate x --effort fast --patterns own.py --strict --threads 2"
-    flags += " --no-compare"
+    flags += " --no-compare --dim n=1..2 --carry y=x"
     assert "differs" in cli(
         f"optimize m.onnx {flags} --tolerance 1 --skip-rules a,b --skip-rules c --profile cpu --max-growth 0", 1
     )
@@ -109,7 +109,7 @@ def test_bench():
         ("optimize empty.onnx", "is empty"),
         ("optimize .", "not a file"),
         ("inspect pointer.onnx", "Git LFS"),
-        ("bench m.eaves", "already optimized"),
+        ("bench m.eaves --effort fast", "already optimized"),
         ("run m.onnx in.npz", "bundle"),
         ("run m.eaves in.npz in.npz", "overwrite"),
     ],
