@@ -9,11 +9,30 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 
-@dataclass(frozen=True)
-class Atom:
+class _Keyed:
+    """Through each strided window a dim nests deeper, so the text that sorts and hashes it is made only once."""
+
+    @cached_property
+    def _key(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in vars(type(self))["__match_args__"])
+        return f"{type(self).__name__}({fields})"
+
+    def __repr__(self) -> str:
+        return self._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and self._key == other._key
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Atom(_Keyed):
     """A symbol (no arguments), or a function of two dims that has no polynomial form."""
 
     stored_as = "Atom"
@@ -27,8 +46,8 @@ class Atom:
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-@dataclass(frozen=True)
-class SymbolicDim:
+@dataclass(frozen=True, repr=False, eq=False)
+class SymbolicDim(_Keyed):
     """A sum of products of atoms, in a canonical order. Never a plain constant."""
 
     stored_as = "SymbolicDim"
@@ -38,7 +57,7 @@ class SymbolicDim:
         return _polynomial([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
-        return _polynomial((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
+        return _times(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -89,8 +108,14 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return SymbolicDim(tuple(kept))
 
 
+@lru_cache(maxsize=1 << 12)
+def _times(left: SymbolicDim, right: Dim) -> Dim:
+    return _polynomial((a + b, m * n) for a, m in left.terms for b, n in _terms(right))
+
+
 def _atom(name: str, *arguments: Dim) -> SymbolicDim:
-    return SymbolicDim((((Atom(name, arguments),), 1),))
+    plain = tuple(x if isinstance(x, SymbolicDim) else int(x) for x in arguments)
+    return SymbolicDim((((Atom(name, plain),), 1),))
 
 
 def _as_atom(dim: Dim) -> Atom | None:
@@ -123,6 +148,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return total
 
 
+@lru_cache(maxsize=1 << 12)
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """The polynomial q with q * b == a, if there is one."""
     if isinstance(a, int) and isinstance(b, int):

@@ -1,6 +1,7 @@
 """Moving arrays between NumPy and the device with as few copies as is safe."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -63,7 +64,8 @@ def corner(x: Any, shape: tuple[int, ...]) -> Array:
 
 
 def padded_to(x: Any, shape: tuple[int, ...], room: tuple[int, ...]) -> Array:
-    padded = np.zeros(room, x.dtype)
+    """Its padding is left as it was in memory, which no result shows."""
+    padded = _aligned(math.prod(room) * x.dtype.itemsize).view(x.dtype).reshape(room)
     corner(padded, shape)[...] = corner(x, shape)
     return padded
 

@@ -82,7 +82,7 @@ Sink Sink::result(Call& call, Index rows, Index columns) {
 
 Sink Sink::result(Call& call, Index batch, const Spacing& spacing, Index columns) {
   Sink sink = result(call, product({batch, spacing.room()}), columns);
-  if (spacing.has_gaps()) sink.spacing = &spacing;
+  if (spacing.has_gaps()) sink.spacing = &spacing, sink.run = spacing.run_from(0);
   return sink;
 }
 
@@ -94,11 +94,10 @@ void Sink::write(const float* from, Index from_stride, Index rows, Index columns
       write_activated<A::kLeakyRelu>, write_activated<A::kSigmoid>,
   };
   const auto writer = kWriters[static_cast<int>(activation)];
-  const Index count = adjacent(rows);
-  writer(*this, from, from_stride, count, columns);
-  for (Index row = count, more = 0; row < rows; row += more) {
+  if (rows <= run) return writer(*this, from, from_stride, rows, columns);
+  for (Index row = 0, more = 0; row < rows; row += more) {
     const Sink next = at(row, 0);
-    writer(next, from + row * from_stride, from_stride, more = next.adjacent(rows - row), columns);
+    writer(next, from + row * from_stride, from_stride, more = std::min(next.run, rows - row), columns);
   }
 }
 

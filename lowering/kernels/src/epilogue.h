@@ -22,9 +22,10 @@ struct Sink {
   Activation activation = Activation::kNone;
   float alpha = 0;
   float beta = 0;
-  // Null unless padding lies between the rows. The number and the place are those of the row at `data`.
+  // Null unless padding lies between the rows. The number and the place are those of the row at `data`,
+  // from which `run` rows lie side by side.
   const Spacing* spacing = nullptr;
-  Index first_row = 0, first_place = 0;
+  Index first_row = 0, first_place = 0, run = kMaxSize;
 
   // The epilogue of a matrix of this size. Its `data` is left for the caller to set.
   static Sink read(Call& call, Index rows, Index columns);
@@ -36,7 +37,12 @@ struct Sink {
   [[nodiscard]] Sink at(Index row, Index column) const {
     Sink moved = *this;
     moved.first_row += row;
-    if (row != 0) moved.first_place = spacing != nullptr ? spacing->place(moved.first_row) : first_place + row;
+    moved.first_place += row;
+    moved.run -= row;
+    if (moved.run <= 0 && spacing != nullptr) {
+      moved.first_place = spacing->place(moved.first_row);
+      moved.run = spacing->run_from(moved.first_row);
+    }
     const Index distance = (moved.first_place - first_place) * stride + column;
     moved.data += distance;
     if (other != nullptr) moved.other += distance;
@@ -48,10 +54,6 @@ struct Sink {
   // Whether it is simple enough for a micro-kernel to apply in its registers: a bias, a term and a clip.
   [[nodiscard]] bool is_plain() const {
     return scale == nullptr && join <= Join::kAddBefore && activation <= Activation::kClip;
-  }
-  // How many of its first rows lie side by side.
-  [[nodiscard]] Index adjacent(Index rows) const {
-    return spacing != nullptr ? spacing->adjacent(first_row, rows) : rows;
   }
   [[nodiscard]] float low() const { return activation == Activation::kClip ? alpha : -kInfinity; }
   [[nodiscard]] float high() const { return activation == Activation::kClip ? beta : kInfinity; }

@@ -190,7 +190,7 @@ void multiply_block(const Rows& a, const Pass& pass, const Panels& b, Index colu
     }
     const Sink own = sink != nullptr ? sink->at(row, 0) : Sink{};
     if (own.other != nullptr) prefetch_tile(own.other, own.stride, rows, columns);
-    const bool direct = plain && own.adjacent(rows) == rows;
+    const bool direct = plain && rows <= own.run;
     tile.c_stride = direct ? own.stride : target.c_stride;
     tile.term_stride = target.add ? target.c_stride : tile.c_stride;
     // The tile's first column.

@@ -41,10 +41,8 @@ class Spacing {
     return ((plane / z.size * z.room + plane % z.size) * y.room + line % y.size) * x.room + row % x.size;
   }
 
-  // How many of these rows lie side by side, from the first on.
-  [[nodiscard]] Index adjacent(Index first, Index rows) const {
-    return has_gaps_ ? std::min(rows, axes_[2].size - first % axes_[2].size) : rows;
-  }
+  // How many rows lie side by side from this one on, where there are gaps.
+  [[nodiscard]] Index run_from(Index row) const { return axes_[2].size - row % axes_[2].size; }
 
  private:
   std::array<Axis, 3> axes_;
