@@ -204,7 +204,7 @@ class DetachedArtifact(XlaArtifact):
         if not compiler_version(platform):
             self._not_compiled = f"the {platform!r} extra is not installed (eaves[{platform}])"
         elif not (graphs := [variant.graph for _, variant in self._buckets.ahead()]):
-            self._not_compiled = "some dims are dynamic: give them sizes or ranges with dims (--dim)"
+            self._not_compiled = "some dims are dynamic: give them sizes or ranges with dims or input_shapes"
         else:
             cudnn = chip.gpu is not None and has_cudnn_attention(chip.gpu.compute_capability)
             try:

@@ -11,6 +11,7 @@ import pytest
 import eaves
 from lowering.devices import attached_kind, compiler_version
 from tests.eaves.models import layer, parse
+from tests.eaves.serving.models import CARRY, HEADS, decoder
 from tests.eaves.targets.xla.attention import attention
 from tests.eaves.targets.xla.test_donation import cache_update
 
@@ -106,3 +107,19 @@ def test_gpu_keeps_an_epsilon_and_a_division():
     text = eaves.optimize(model, "gpu:h100", verify=False).artifact.compiled_text()
     assert "constant(1e-08)" in text
     assert " divide(" in text
+
+
+def check_buckets(target, path):
+    result = eaves.optimize(decoder(), target, dims={"batch": 2, "new": [1, 4], "past": [60]}, carry=CARRY, strict=True)
+    assert (result.report.compilation.ahead_of_time, result.report.warnings) == (True, [])
+    assert result.report.compilation.aliased_bytes >= 2 * (2 * HEADS * 64 * 16 * 4)
+    with zipfile.ZipFile(result.save(path)[0]) as bundle:
+        assert sum(name.startswith("executables/") for name in bundle.namelist()) == 2
+
+
+def test_gpu_compiles_each_bucket_with_its_cache_in_place(tmp_path):
+    check_buckets("gpu:h100", tmp_path / "model.eaves")
+
+
+def test_tpu_compiles_each_bucket_with_its_cache_in_place(tmp_path):
+    check_buckets("tpu:v5e", tmp_path / "model.eaves")
