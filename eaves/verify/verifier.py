@@ -273,7 +273,9 @@ class Verifier:
                 kinds = {node.op_identifier() for node in upheld}
                 overruled = frozenset(x for x in nodes.file.model.graph if not kinds or x.op_identifier() in kinds)
                 run = self._with_constants(Interpreter(nodes, self._time_limit, overruled))
-                where = f"node {listed(map(source_name, upheld))} and its like" if upheld else "every node that it knows"
+                where = (
+                    f"node {listed(map(source_name, upheld))} and its like" if upheld else "every node that it knows"
+                )
                 samples = [replace(each, outputs=run(each.inputs)) for each in reference.samples]
                 name = f"the original model under {onnx_runtime.NAME} and, for {where}, {REFERENCE}"
                 steps = self.sampler.steps(run) if reference.steps else ()

@@ -87,7 +87,7 @@ def _results(p: Padder, node: Node, operands: list[Padded]) -> _Results:
     if isinstance(node.type, TensorType) and 0 in (shape := rooms(map(p.axis, node.shape))):
         return _whole(p, build.full(shape, 0, node.dtype), node.type)
     if type(op) in FORMS and (result := FORMS[type(op)](p, op, node.shape, *operands)):
-        return [result]
+        return [p.trimmed(result)]
     if isinstance(op, Composite):
         return _outputs(p, op.body(*types), operands)
     raise CannotPadError(op.name + "".join(f" (node {source!r})" for source in node.sources[:1]))

@@ -188,6 +188,13 @@ class Padder:
             node = extended(node, axis, 0, run.room - room, 0)
         return x.changed(node, axis, (run,))
 
+    def trimmed(self, x: Padded) -> Padded:
+        """Without padding on the axes of one known size, so that a size of 1 can be broadcast."""
+        for axis, runs in enumerate(x.axes):
+            if not is_full(runs) and is_full(known := self.axis(size_of(runs))):
+                x = self.resized(x, axis, *known)
+        return x
+
     def fitted(self, x: Padded, axes: Iterable[Axis]) -> Padded:
         """With these plain axes."""
         for axis, (run,) in enumerate(axes):

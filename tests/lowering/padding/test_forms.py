@@ -121,6 +121,13 @@ def image(x):
     return reshape(x, (1, *x.shape))
 
 
+def one_window(x):
+    """There is room for more, as the concat's room is that of both parts at their longest."""
+    first = slice_axis(x, 1, 0, minimum(x.shape[1], 9 - minimum(x.shape[1], 9)))
+    whole = concat([first, slice_axis(build.pad(x, (0, 0, 0), (0, 9, 0)), 1, 0, 9 - first.shape[1])], 1)
+    return add(apply(Pool("max", (WHOLE, Sweep(9), WHOLE)), whole), slice_axis(x, 1, 0, 3))
+
+
 def bottleneck(x):
     depthwise = DepthwiseKernel((Sweep(3, 1, 1, 1),) * 2)
     op = BottleneckKernel(MatmulKernel(4, epilogue=Epilogue(bias=True)), depthwise, MatmulKernel(4), epilogue=JOINED)
@@ -223,6 +230,7 @@ FROM_THREE = [
     lambda x: convolved(x, Sweep(2, 1, 0, 0, 2)),
     lambda x: apply(Pool("max", (WHOLE, Sweep(3, 2), WHOLE)), x),
     lambda x: apply(TopK(1, 3), x),
+    one_window,
     lambda x: slice_axis(x, 1, x.shape[1] - 3, 2),
     lambda x: apply(Scatter(), x, constant([[-1, -2]], INT64), weight(1, 4)),
 ]
