@@ -39,8 +39,8 @@ _WITHOUT_AUTOTUNING = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
 """With no card to try tilings on, XLA gives every matmul the smallest. cuBLAS chooses when it runs."""
 
 
-class TooLargeError(Exception):
-    """The compiler found that the program does not fit the device."""
+class NotCompiledError(Exception):
+    """The graph is sound, but there is no executable. The argument says why."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ def compile_ahead(
     answer = _ask_worker(request)
     if isinstance(answer, str):
         if answer.startswith("RESOURCE_EXHAUSTED") and "hbm" in answer.lower():
-            raise TooLargeError(answer.splitlines()[0])
+            raise NotCompiledError(f"the model exceeds the device's memory: {answer.splitlines()[0]}")
+        if "deviceless cuDNN compilation" in answer:
+            raise NotCompiledError("this version of XLA compiles cuDNN's attention only on the card")
         raise UnsupportedModelError(
             f"XLA cannot compile this model for the {settings.platform.upper()}: {answer[:600]}\n"
             "Target 'cpu' takes more ops and types."

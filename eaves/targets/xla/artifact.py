@@ -21,7 +21,7 @@ from egraph.cost.estimate import weight_bytes
 from egraph.search import Outcome
 from lowering.devices import CompileSettings, compiler_version
 from lowering.kernels.ffi import kernels_are_loaded
-from lowering.runtime.ahead import CompiledAhead, TooLargeError, compile_ahead
+from lowering.runtime.ahead import CompiledAhead, NotCompiledError, compile_ahead
 from lowering.runtime.analysis import ExecutableStats
 from lowering.runtime.buckets import Buckets
 from lowering.runtime.native import fingerprint
@@ -209,8 +209,8 @@ class DetachedArtifact(XlaArtifact):
             cudnn = chip.gpu is not None and has_cudnn_attention(chip.gpu.compute_capability)
             try:
                 self.ahead = {x: compile_ahead(x, self.settings, topology_of(chip), cudnn) for x in graphs}
-            except TooLargeError as error:
-                self._not_compiled = f"the model exceeds the device's memory: {error}"
+            except NotCompiledError as error:
+                self._not_compiled = str(error)
 
     @cached_property
     def _checked(self) -> Program:
