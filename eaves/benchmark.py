@@ -20,6 +20,7 @@ from eaves.timing import time_in_turns, timing_of
 from eaves.verify.samples import Sample, Sampler, given_sizes
 from tensor_ir.errors import InvalidInputError, InvalidOptionError, UnsupportedModelError, listed
 from tensor_ir.graph import Graph
+from tensor_ir.sizes.ranges import box_text
 
 _Start = Callable[[Mapping[str, Any]], Run]
 
@@ -73,9 +74,9 @@ def bench(
     artifacts["eaves"] = result.artifact
     ours = {name: (x.open(optimized=True), partial(_session, x)) for name, x in artifacts.items()}
     times, report = race.run(job.source, job.bindings.constants, ours), result.report
-    if checked.compare and not (requests or steps):
+    if checked.compare and not requests:
         if theirs := times.get(job.source.contender):
-            comparison = comparison_of(job, report, race.sample, theirs, times["eaves"])
+            comparison = comparison_of(job, report, race.sample, theirs, times["eaves"], steps or 0)
             report = report.model_copy(update={"comparison": comparison})
         else:
             report = report.not_compared(race.notes[-1])
@@ -117,7 +118,9 @@ class _Race:
         if self._requests:
             self._workload = stream(plan, sampler, self._requests)
         elif self._steps:
-            self._workload = generation(plan, sampler, dict.fromkeys(plan.picker.symbols, 1) | sizes, self._steps)
+            self._workload = generation(plan, sampler, sizes, self._steps)
+            if (most := len(self._workload.calls)) < self._steps:
+                raise InvalidOptionError(f"steps: a session can take {most} steps within {box_text(plan.ranges)}")
         elif {*plan.picker.leaders} - sizes.keys():
             self.notes.append("Dynamic dims were timed at small generated sizes: pass sample_inputs for real ones")
 

@@ -160,6 +160,8 @@ class SpeedComparison(Record):
     runs: int
     shapes: dict[str, list[int]]
     """Of the inputs that were timed."""
+    steps: int = 0
+    """With `carry`, how many steps of a session each run was. `shapes` are then those of the first."""
     generated_sizes: bool = False
     """Whether dynamic dims were timed at small sizes of Eaves's choosing, for want of sample inputs."""
 
@@ -175,7 +177,8 @@ class SpeedComparison(Record):
         ours, theirs = scaled(self.optimized_seconds, "s"), scaled(self.original_seconds, "s")
         runs = "one run" if self.runs == 1 else f"{self.runs} runs"
         return (
-            f"A run takes {ours}, and the original takes {theirs} under {self.against} with its optimizations on. "
+            f"A {f'session of {self.steps} steps' if self.steps else 'run'} takes {ours}, "
+            f"and the original takes {theirs} under {self.against} with its optimizations on. "
             f"That is {_ratio(self.low)} to {_ratio(self.high)} as fast, from {runs} of each."
         ) + " Dynamic dims had small generated sizes: pass sample inputs for real ones." * self.generated_sizes
 

@@ -3,21 +3,22 @@
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from eaves.frontends.source import CannotRunError
 from eaves.optimizer import Optimizer
 from eaves.report import Report, SpeedComparison
+from eaves.serving.workloads import Workload, generation
 from eaves.targets.base import Artifact
 from eaves.timing import seconds_of, time_in_turns
 from eaves.units import scaled
-from eaves.verify.samples import Sample, Sampler, is_idle
+from eaves.verify.samples import Sample, Sampler, given_sizes, is_idle
 from tensor_ir.binding import symbols_in
 from tensor_ir.errors import EavesError
 
 MOST_RUNS = 15
 _SECONDS = 2.5
+_STEPS = 12
 _LONGEST_RUN = 10
 _MOST_WEIGHT_BYTES = 2 << 30
 """Taking turns needs both models in memory at once, which verification avoids."""
@@ -42,23 +43,29 @@ def with_comparison(report: Report, job: Optimizer, artifact: Artifact, sampler:
     return report.model_copy(update={"timings": report.timings | job.stages.seconds()})
 
 
-def original_call(job: Optimizer, inputs: Mapping[str, Any]) -> tuple[Callable[[], object], float]:
+def original_call(job: Optimizer, workload: Workload) -> tuple[Callable[[], object], float]:
     """A run of the original with its runtime's optimizations on, and the seconds that the first one took."""
     try:
-        call = partial(job.source.open(optimized=True), {**inputs, **job.bindings.constants})
+        run = job.source.open(optimized=True)
+        call = workload.by(lambda inputs: run({**inputs, **job.bindings.constants}))
         return call, seconds_of(call)
     except CannotRunError as error:
         raise CannotRunError(f"{job.source.runtime} cannot run the original model: {error}") from None
 
 
 def _measure(job: Optimizer, artifact: Artifact, sampler: Sampler, report: Report) -> SpeedComparison:
-    sample = Sample(_inputs(job, sampler, report), {})
-    original, first = original_call(job, sample.inputs)
+    workload = Workload([_inputs(job, sampler, report)], "one call")
+    if job.plan.carry:  # Whoever carries a cache does not pass it in and out.
+        workload = generation(job.plan, sampler, given_sizes(job.graph, workload.calls[0]), _STEPS)
+    original, first = original_call(job, workload)
     if first > _LONGEST_RUN:
         raise CannotRunError(f"one run of the original takes {scaled(first, 's')}: use `eaves bench`")
-    ours = partial(artifact.open(optimized=True), sample.inputs)
+    ours = (
+        workload.in_sessions(artifact.program.session) if workload.carry else workload.by(artifact.open(optimized=True))
+    )
     times = time_in_turns({"original": original, "optimized": ours}, MOST_RUNS, _SECONDS)
-    return comparison_of(job, report, sample, times["original"], times["optimized"])
+    sample, steps = Sample(workload.calls[0], {}), len(workload.calls) * bool(workload.carry)
+    return comparison_of(job, report, sample, times["original"], times["optimized"], steps)
 
 
 def _inputs(job: Optimizer, sampler: Sampler, report: Report) -> Mapping[str, Any]:
@@ -76,7 +83,12 @@ def _inputs(job: Optimizer, sampler: Sampler, report: Report) -> Mapping[str, An
 
 
 def comparison_of(
-    job: Optimizer, report: Report, sample: Sample, original: Sequence[float], optimized: Sequence[float]
+    job: Optimizer,
+    report: Report,
+    sample: Sample,
+    original: Sequence[float],
+    optimized: Sequence[float],
+    steps: int = 0,
 ) -> SpeedComparison:
     """From the seconds of each round."""
     theirs, ours, runs = statistics.median(original), statistics.median(optimized), len(original)
@@ -91,6 +103,7 @@ def comparison_of(
         high=max(ratios[-1 - outliers], speedup * margin),
         runs=runs,
         shapes=sample.shapes,
+        steps=steps,
         generated_sizes=bool(symbols_in(tuple(job.graph.input_types.values())) - job.sizes.keys()),
     )
 

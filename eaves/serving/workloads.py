@@ -55,12 +55,14 @@ def stream(plan: BucketPlan, sampler: Sampler, count: int) -> Workload:
 
 
 def generation(plan: BucketPlan, sampler: Sampler, first: Mapping[str, int], count: int) -> Workload:
-    """A prompt of the `first` sizes, and then single steps on generated inputs."""
+    """A prompt of the `first` sizes, and then single steps on generated inputs, as far as the ranges allow."""
     if not plan.carry:
         raise InvalidOptionError("steps times a session: pass carry as well")
-    sizes = list(itertools.islice(plan.picker.steps(first, plan.ranges, itertools.repeat(1)), count))
-    if len(sizes) < count:
-        raise InvalidOptionError(f"steps: a session can take {len(sizes)} steps within {box_text(plan.ranges)}")
+    first = dict.fromkeys(plan.picker.symbols, 1) | dict(first)
+    if not (sizes := list(itertools.islice(plan.picker.steps(first, plan.ranges, itertools.repeat(1)), count))):
+        raise InvalidOptionError(f"no session can start at {box_text(first)}")
     carried = frozenset(plan.carry.values())
     calls = [sampler.inputs_at(each, without=carried if step else ()) for step, each in enumerate(sizes)]
-    return Workload(calls, f"{count} steps of a session" + f" from {box_text(sizes[0])}" * bool(sizes[0]), plan.carry)
+    return Workload(
+        calls, f"{len(calls)} steps of a session" + f" from {box_text(sizes[0])}" * bool(sizes[0]), plan.carry
+    )

@@ -38,6 +38,7 @@ def test_a_session_takes_a_prompt_and_then_tokens_without_compiling(result, leng
 def test_the_report_on_a_decoder(result):
     report = result.report
     assert report.served.carry == {"present.value": "past.value", "present.key": "past.key"}
+    assert report.comparison.evidence.startswith("A session of 12 steps takes")
     assert report.served.ranges["total"] == "0..28"
     assert (report.verification.carried_steps, report.warnings, report.notes) == (5, [], [])
 
