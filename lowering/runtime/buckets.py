@@ -123,6 +123,8 @@ class Buckets:
     def ahead(self) -> Iterator[tuple[Bucket, Variant]]:
         """What is compiled before the first call. A bucket that cannot be padded is, at its largest sizes."""
         for bucket in self._serving.buckets if self.symbols else [self.exact({})]:
+            if self.symbols:
+                self._conditions(bucket.graph)  # Or the first call would wait for them.
             try:
                 yield bucket, self.variant(bucket)
             except CannotPadError:

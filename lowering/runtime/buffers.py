@@ -65,7 +65,7 @@ def corner(x: Any, shape: tuple[int, ...]) -> Array:
 
 def padded_to(x: Any, shape: tuple[int, ...], room: tuple[int, ...]) -> Array:
     """Its padding is left as it was in memory, which no result shows."""
-    padded = _aligned(math.prod(room) * x.dtype.itemsize).view(x.dtype).reshape(room)
+    padded: Array = _aligned(math.prod(room) * x.dtype.itemsize).view(x.dtype).reshape(room)
     corner(padded, shape)[...] = corner(x, shape)
     return padded
 
