@@ -84,7 +84,7 @@ def _equal(node: Node) -> list[_Pair]:
             return [pair for each in pairs for axis, pair in each if axis != op.axis]
         case Reshape():
             changed = [(a, b) for a, b in zip(operands[0].shape, op.shape, strict=False) if a != b]
-            one = operands[0].rank == node.rank and len(changed) == 1
+            one = operands[0].rank == node.rank and len(changed) == 1 and 0 not in op.shape
             return changed if one else [(product(operands[0].shape), product(op.shape))]
         case Dot():
             left = dict(zip(op.left, operands[0].shape, strict=True))

@@ -159,6 +159,7 @@ ANY_SIZE = [
     lambda x: build.pad(x, (1, 0, 0), (2, 1, 1), 7),
     lambda x: build.pad(x, (0, -x.shape[1] % 4, 0), (x.shape[1], 0, 0), -1),
     lambda x: reshape(x, (x.shape[0] * x.shape[1] * 4,)),
+    lambda x: reshape(slice_axis(x, 2, 0, 0), (1, x.shape[1], 0)),
     lambda x: reshape(x, (x.shape[1], 2, x.shape[0], 2)),
     lambda x: reshape(transpose(x, (2, 0, 1)), (x.shape[0], 2 * x.shape[1], 2)),
     lambda x: add(x, convert(size(x.shape[0] * 10 + x.shape[1] // 2), FLOAT32)),
