@@ -120,7 +120,7 @@ class Call {
   Queue<int64_t> sizes_;
   Queue<float> numbers_;
   Queue<Buffer> inputs_;
-  Buffer output_, limits_{};
+  Buffer output_, limits_{DType::kInt64, 0, nullptr};
   Threads threads_;
 };
 
