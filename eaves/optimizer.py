@@ -67,8 +67,7 @@ class Optimizer:
                 raise
             with suppress(UnsupportedModelError):  # Some models are sound, but can be read only at fixed sizes.
                 self.source.read({}, self.bindings.constants, self.target)
-            cause = str(error).removeprefix("the model is not valid: ")
-            raise InvalidOptionError(f"{' and '.join(given)}: the model cannot run at these sizes: {cause}") from None
+            raise InvalidOptionError(f"{' and '.join(given)}: the model cannot run at these sizes: {error}") from None
 
     def _sample_sizes(self) -> dict[str, int]:
         try:
@@ -94,13 +93,14 @@ class Optimizer:
 
     def buckets(self, general: Graph, rules: Sequence[Rule]) -> list[Bucket]:
         """Each searched for its own sizes, with the weights of `general`, the result for all sizes."""
-        boxes = [box for box, _ in self.plan.buckets if self.target.has_buckets]
+        if not self.target.has_buckets:
+            return []
         if not rules or self.options.patterns or self.options.effort == "fast":
-            return [Bucket(box, general) for box in boxes]
+            return [Bucket(box, general) for box, _ in self.plan.buckets]
         buckets, shared = [], set(general.weights())
         spare_bytes = FREE_WEIGHT_BYTES + _BUCKETS_GROWTH * weight_bytes(general)
         with self.stages.timed("search"):
-            for box, cases in self.plan.buckets[: len(boxes)]:
+            for box, cases in self.plan.buckets:
                 fixed, sizes = fixed_sizes(box), cases[0]
                 graph = bind_graph(self.graph, fixed)
                 own = self._search(graph, rules=rules, costs=self.costs, sample_sizes=sizes, shared=shared).graph
